@@ -154,6 +154,9 @@ typedef struct {
 ph_sequence *ph_sequence_new(ph_session *session, const ph_sequence_options *options, ph_error *err);
 void ph_sequence_free(ph_sequence *sequence);
 
+// What each token adds to the memory of one of this session's sequences.
+size_t ph_cache_bytes(const ph_session *session);
+
 // The position of the next token.
 int ph_sequence_length(const ph_sequence *sequence);
 
@@ -315,10 +318,9 @@ double ph_log_sum_exp(const float *logits, int count);
 // ---- Measuring
 
 typedef struct {
-    double bytes_per_second;              // reading this model's weights, and nothing else
-    double float_ops, bf16_ops, int8_ops; // per second; a multiply and an add count as two
-    double weight_ops;                    // the one of those three that this session's matrices use
-    size_t cache_bytes;                   // what one token adds to a sequence
+    double bytes_per_second; // reading this model's weights, and doing nothing with them
+    double float_ops;        // f32 operations a second, as attention uses; a multiply-add is two
+    double weight_ops;       // the same for the type that this session multiplies matrices in
 } ph_ceilings;
 
 // Times the session's threads on the simplest possible loops, for a fraction of a second.

@@ -1,0 +1,55 @@
+// AVX-512 with VNNI, and BF16 where the processor has it. vec.h says what each name means.
+#include <immintrin.h>
+
+#define TABLE KERNELS_AVX512
+#define TABLE_NAME "avx512"
+#define HAS_BF16
+enum { GROUPS = 2, TOKENS = 4, QUERIES = 12, FUSED = 1, UNSIGNED_BYTES = 1 };
+
+INLINE vf vfma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vf larger(vf a, vf b) { return _mm512_max_ps(a, b); }
+INLINE vf smaller(vf a, vf b) { return _mm512_min_ps(a, b); }
+INLINE vi larger_int(vi a, vi b) { return (vi)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+
+INLINE vf load_halves(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE void store_halves(void *p, vf x) { _mm256_storeu_si256(p, _mm512_cvtps_ph(x, 0)); }
+
+INLINE void split_halves(vf *low, vf *high, vu words) {
+    *low = _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)words));
+    *high = _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)(words >> 16)));
+}
+
+INLINE void load_rows(vu w[4], const uint8_t *p, size_t stride) {
+    __m512i rows[4]; // rows[i] holds rows i, i + 4, i + 8 and i + 12
+    UNROLL
+    for (size_t i = 0; i < 4; i++, p += stride) {
+        rows[i] = _mm512_castsi128_si512(_mm_loadu_si128((const void *)p));
+        rows[i] = _mm512_inserti32x4(rows[i], _mm_loadu_si128((const void *)(p + 4 * stride)), 1);
+        rows[i] = _mm512_inserti32x4(rows[i], _mm_loadu_si128((const void *)(p + 8 * stride)), 2);
+        rows[i] = _mm512_inserti32x4(rows[i], _mm_loadu_si128((const void *)(p + 12 * stride)), 3);
+    }
+    __m512i a = _mm512_unpacklo_epi32(rows[0], rows[1]), b = _mm512_unpacklo_epi32(rows[2], rows[3]);
+    __m512i c = _mm512_unpackhi_epi32(rows[0], rows[1]), d = _mm512_unpackhi_epi32(rows[2], rows[3]);
+    w[0] = (vu)_mm512_unpacklo_epi64(a, b), w[1] = (vu)_mm512_unpackhi_epi64(a, b);
+    w[2] = (vu)_mm512_unpacklo_epi64(c, d), w[3] = (vu)_mm512_unpackhi_epi64(c, d);
+}
+
+INLINE vu look_up(const int8_t table[16], vu q) {
+    return (vu)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)q);
+}
+
+INLINE vu add_fifth_bits(vu q, vu high, int j) {
+    vu lane_start = (vu)_mm512_set4_epi32(0x0C0C0C0C, 0x08080808, 0x04040404, 0);
+    __m512i byte =
+        _mm512_shuffle_epi8((__m512i)high, (__m512i)(lane_start + 0x01010101u * (unsigned)(j / 2)));
+    __mmask64 is_set = _mm512_test_epi8_mask(byte, _mm512_set1_epi32((int)(0x08040201u << j % 2 * 4)));
+    return (vu)_mm512_mask_add_epi8((__m512i)q, is_set, (__m512i)q, _mm512_set1_epi8(16));
+}
+
+INLINE Dot dot_bytes(Dot dot, vu w, vu x, int bits, int j) {
+    (void)bits, (void)j;
+    dot.sum = (vi)_mm512_dpbusd_epi32((__m512i)dot.sum, (__m512i)w, (__m512i)x);
+    return dot;
+}
+
+INLINE vf dot_bf16(vf sum, vu w, vu x) { return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)x); }
