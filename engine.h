@@ -49,12 +49,12 @@ struct ph_sequence {
     ph_session *session;
     ph_sequence_options options;
     int length;
-    int written;     // positions up to here have been cached since the last fresh start
-    int planned;     // see ph_sequence_plan
-    int rope_length; // the length that chose the frequencies of the latest call
-    int ring;        // with a window: the segments that positions cycle through
-    Buffer segments; // of uint8_t *, each [n_layers][n_kv_heads] Segments; any sinks' come first
-    Buffer tokens;   // of int32_t: as many as LongRoPE may have to run again
+    int written;         // positions up to here have been cached since the last fresh start
+    int planned;         // see ph_sequence_plan
+    int64_t rope_length; // the length that chose the frequencies of the latest call
+    int ring;            // with a window: the segments that positions cycle through
+    Buffer segments;     // of uint8_t *, each [n_layers][n_kv_heads] Segments; any sinks' come first
+    Buffer tokens;       // of int32_t: as many as LongRoPE may have to run again
     uint64_t last_call;
 };
 
@@ -132,7 +132,7 @@ struct ph_session {
 };
 
 // Grows the tables for a call that takes `sequence` to position `end`, with the frequencies of `length`.
-bool tables_reserve(ph_session *session, const ph_sequence *sequence, int end, int length, ph_error *err);
+bool tables_reserve(ph_session *session, const ph_sequence *sequence, int end, int64_t length, ph_error *err);
 
 // Points each row of the batch at its freqs_cis.
 void tables_select(ph_session *session, const Batch *batch);

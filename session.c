@@ -19,9 +19,9 @@ static bool choose_kernels(ph_session *s, ph_error *err) {
     while (s->options.isa && ph_isa(index) && strcmp(ph_isa(index), s->options.isa) != 0) index++;
     s->kernels = kernels_available(index);
     if (!s->kernels)
-        return fail(err, PH_UNSUPPORTED,
-                    "this processor cannot run the instruction set \"%s\"; its best is %s", s->options.isa,
-                    ph_isa(0));
+        return fail(err, PH_ARGUMENT,
+                    "\"%s\" is no instruction set that this processor can run; its best is %s",
+                    s->options.isa, ph_isa(0));
     s->options.isa = s->kernels->name;
 
     for (Type type = 0; type < TYPES && !s->options.precise; type++)
@@ -91,8 +91,8 @@ ph_session *ph_session_new(const ph_model *model, const ph_session_options *opti
     ph_session_options o = options ? *options : (ph_session_options){0};
     if (o.threads < 0 || (o.force_threads && (o.threads < 1 || o.threads > MAX_THREADS)))
         return fail(err, PH_ARGUMENT, "cannot run on %d threads", o.threads);
-    if (o.rope_offset < -(1LL << 40) || o.rope_offset > 1LL << 40)
-        return fail(err, PH_ARGUMENT, "the RoPE offset is beyond 2^40");
+    if (o.rope_offset < 0 || o.rope_offset > 1LL << 40)
+        return fail(err, PH_ARGUMENT, "the RoPE offset must be from 0 to 2^40");
     if (!o.force_threads) o.threads = team_size(o.threads);
 
     Arena arena = {0};
@@ -127,9 +127,10 @@ static int end_of_run(const ph_row *rows, int from, int count) {
     return to;
 }
 
-static int rope_length(const ph_sequence *sequence, int end) {
+static int64_t rope_length(const ph_sequence *sequence, int end) {
     int length = max_int(end, sequence->planned);
-    return sequence->options.window ? min_int(length, sequence->options.window) : length;
+    if (sequence->options.window) length = min_int(length, sequence->options.window);
+    return sequence->session->options.rope_offset + length;
 }
 
 // How many of a sequence's first tokens LongRoPE may have to run again.
@@ -210,7 +211,8 @@ static int run_pass(float *logits, ph_session *session, const ph_row *rows, int 
 // Cached keys must match the table. When LongRoPE changes tables, the tokens so far run again.
 static void begin_run(ph_session *session, const ph_row *rows, int count) {
     ph_sequence *sequence = rows->sequence;
-    int start = rows->position, end = start + count, length = rope_length(sequence, end);
+    int start = rows->position, end = start + count;
+    int64_t length = rope_length(sequence, end);
     int32_t *tokens = sequence->tokens.data;
     bool is_stale = false;
     for (const ph_rope *rope = session->ropes; rope < session->ropes + session->model->config.n_ropes; rope++)

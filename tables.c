@@ -3,11 +3,12 @@
 // have no end, and those of dynamic NTK past its trained length, whose theta changes with each call.
 #include "engine.h"
 
-static bool is_shared(const ph_rope *rope, int length) {
+static bool is_shared(const ph_rope *rope, int64_t length) {
     return rope->scaling != PH_ROPE_DYNAMIC || !ph_rope_is_stretched(rope, length);
 }
 
-bool tables_reserve(ph_session *session, const ph_sequence *sequence, int end, int length, ph_error *err) {
+bool tables_reserve(ph_session *session, const ph_sequence *sequence, int end, int64_t length,
+                    ph_error *err) {
     if (sequence->options.window) end = min_int(end, sequence->options.window);
     for (int i = 0; i < session->model->config.n_ropes; i++) {
         const ph_rope *rope = &session->ropes[i];
@@ -31,7 +32,7 @@ void tables_select(ph_session *session, const Batch *batch) {
             const ph_rope *rope = &session->ropes[i];
             const ph_row *row = &batch->rows[r];
             Table *table = &session->tables[i];
-            int length = row->sequence->rope_length;
+            int64_t length = row->sequence->rope_length;
             size_t pairs = (size_t)rope->dims / 2;
             const ph_complex *freqs_cis = table->freqs_cis[ph_rope_is_stretched(rope, length)].data;
 

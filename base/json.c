@@ -246,7 +246,7 @@ void json_write_string(FILE *out, Span text) {
 
 void json_write_number(FILE *out, double number) {
     if (isfinite(number))
-        fprintf(out, "%.9g", number);
+        fprintf(out, "%.15g", number);
     else
         fputs("null", out);
 }

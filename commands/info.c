@@ -32,6 +32,8 @@ static Census take_census(const Job *job) {
     return census;
 }
 
+double count_parameters(const Job *job) { return take_census(job).parameters; }
+
 static ph_rope_origin origin_of(const Job *job, int index) {
     ph_rope_origin origin = job->config->rope_origins[index];
     origin.pairing = job->options.pairing ? PH_FROM_CALLER : PH_FROM_FILE; // by its format and family
@@ -44,7 +46,7 @@ static const char *scaling_name(const ph_rope *rope) {
     return rope->divisors && !rope->scaling ? "per_pair" : ph_rope_scaling_name(rope->scaling);
 }
 
-void print_json_rope(FILE *out, const ph_rope *rope, int length) {
+void print_json_rope(FILE *out, const ph_rope *rope, int64_t length) {
     double frequencies[PH_MAX_PAIRS];
     ph_rope_frequencies(frequencies, rope, length);
     fprintf(out, "\"pairing\": \"%s\", \"rotated_dims\": %d, \"scaling\": \"%s\", \"original_length\": %d",

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 // ---- The model
 
@@ -45,6 +46,7 @@ static bool apply_overrides(Job *job) {
     }
     double reach = o->scaling ? fmin(rope->original_length * rope->factor, 1 << 30) : 0;
     job->context = o->sequence.context ? o->sequence.context : max_int(job->config->length, (int)reach);
+    job->context_is_given = o->sequence.context;
     job->options.sequence.context = job->context;
     return true;
 }
@@ -61,6 +63,13 @@ bool job_load(Job *job, const char *path) {
 bool job_load_tokenizer(Job *job, bool required) {
     job->tokenizer = ph_model_tokenizer(job->model, job->options.tokenizer, job->err);
     return job->tokenizer || (!required && !job->options.tokenizer && job->err->status != PH_MEMORY);
+}
+
+bool job_open_in_folder(Output *file, Job *job, const char *folder, const char *name) {
+    if (mkdir(folder, 0777) && errno != EEXIST)
+        return fail(job->err, PH_IO, "%s: cannot make the folder: %s", folder, strerror(errno));
+    const char *path = arena_printf(&job->arena, job->err, "%s/%s", folder, name);
+    return path && output_open(file, path, job->err);
 }
 
 void job_close(Job *job) {

@@ -19,6 +19,7 @@ typedef struct {
     ph_rope ropes[PH_MAX_ROPES]; // the model's, after the overrides
     ph_session *session;
     int context;
+    bool context_is_given;
 
     Buffer text; // the input, unless it came as ids
     int32_t *ids;
@@ -42,6 +43,9 @@ static inline Span text_of(const Buffer *buffer) {
 
 // Tokenizes with the job's flags. The caller frees the ids.
 int32_t *job_encode(int *count, const Job *job, Span text);
+
+// Starts a file in `folder`, which is made if need be.
+bool job_open_in_folder(Output *file, Job *job, const char *folder, const char *name);
 
 void job_close(Job *job);
 
@@ -84,8 +88,12 @@ PRINTF_LIKE(1, 2) void note(const char *format, ...);
 
 double now(void); // seconds
 
-// A layer's RoPE as a JSON object, with its frequencies for a sequence of `length` (info.c).
-void print_json_rope(FILE *out, const ph_rope *rope, int length);
+// ---- Describing a model (info.c)
+
+double count_parameters(const Job *job);
+
+// The members of a JSON object for one RoPE, with its frequencies for a sequence of `length`.
+void print_json_rope(FILE *out, const ph_rope *rope, int64_t length);
 static inline const char *pairing_name(ph_pairing pairing) {
     return pairing == PH_HALVES ? "halves" : "adjacent";
 }

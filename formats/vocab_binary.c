@@ -46,6 +46,7 @@ static bool read_pipeline(Vocab *vocab, const Gguf *gguf, ph_error *err) {
     if (flag(gguf, "remove_extra_whitespaces", false) || flag(gguf, "add_eos_token", false))
         return fail(err, PH_UNSUPPORTED, "remove_extra_whitespaces and add_eos_token are not supported");
 
+    vocab->nfc = flag(gguf, "normalizer.nfc", false); // export.py writes this
     vocab->ignore_merges = vocab->split == SPLIT_LLAMA3;
     vocab->adds_bos =
         flag(gguf, "add_bos_token",

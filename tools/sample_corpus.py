@@ -43,7 +43,9 @@ def main() -> None:
 
     for text in sample([""] * args.simple, args.stories260k, "-z", args.tokenizer, "-t", "0.8", "-s", "1"):
         print(json.dumps({"text": text}))
-    requests = itertools.islice(itertools.cycle(itertools.starmap(request, itertools.product(HEROES, TOPICS))), args.varied)
+    requests = itertools.islice(
+        itertools.cycle(itertools.starmap(request, itertools.product(HEROES, TOPICS))), args.varied
+    )
     for text in sample(requests, args.smollm2, "--quantize", "q8_0", "--special", "-t", "0.7", "-s", "1"):
         print(json.dumps({"text": "Once upon a time" + ("" if text.startswith(",") else " ") + text}))
 

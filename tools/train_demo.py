@@ -14,14 +14,27 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 VOCAB, CONTEXT, BATCH = 1024, 256, 16
-SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 6, "num_attention_heads": 4, "num_key_value_heads": 2}
+SHAPE = {
+    "hidden_size": 128,
+    "intermediate_size": 384,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
 
 
 def tokenize(stories: list[str], folder: Path) -> list[list[int]]:
     with open(folder / "tokenizer.model", "wb") as file:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(stories[:10000]), model_writer=file, model_type="bpe", vocab_size=VOCAB, byte_fallback=True,
-            normalization_rule_name="identity", remove_extra_whitespaces=False, split_digits=True, minloglevel=2,
+            sentence_iterator=iter(stories[:10000]),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=VOCAB,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            split_digits=True,
+            minloglevel=2,
         )
     tokenizer = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
     return list(tokenizer.encode(stories, add_bos=True, add_eos=True))
@@ -48,7 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=2400)
+    parser.add_argument("--steps", type=int, default=3600)
     args = parser.parse_args()
     random.seed(0)
     torch.manual_seed(0)
@@ -61,10 +74,15 @@ def main() -> None:
     held_out, rows = rows_of(tokens[:200]), rows_of(tokens[200:])
     print(f"{len(stories)} stories, {rows.numel()} training tokens")
 
-    config = LlamaConfig.from_dict(SHAPE | {"vocab_size": VOCAB, "max_position_embeddings": CONTEXT, "tie_word_embeddings": True, "rms_norm_eps": 1e-5})
+    config = LlamaConfig.from_dict(
+        SHAPE
+        | {"vocab_size": VOCAB, "max_position_embeddings": CONTEXT, "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
+    )
     model = LlamaForCausalLM(config)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.95), weight_decay=0.05, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 100, 1, 2 * (1 - step / args.steps)))
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 100, 1, 2 * (1 - step / args.steps))
+    )
     for step in range(args.steps):
         chosen = torch.arange(step * (BATCH - 2), (step + 1) * (BATCH - 2)) % len(rows)
         batch = torch.cat([rows[chosen], torch.stack([repeats(), repeats()])])

@@ -1,0 +1,248 @@
+"""export.py, and GGUF files against llama.cpp."""
+
+import math
+import re
+import resource
+import shutil
+import sys
+import unittest
+
+import numpy as np
+import safetensors.torch
+import sentencepiece
+import torch
+
+from tests.cases import CASES, IDS, model_for
+from tests.models import EMBEDDING, Model, some_ids
+from tests.reference.outside import SMOLLM2, real_text, train_tokenizer
+from tests.support import BUILD, ROOT, STORY, Case, call, commas, relative_error
+from tests.texts import hard_strings
+
+EXPORT = [sys.executable, ROOT / "export.py"]
+INEXPRESSIBLE = {
+    "llama-gelu": "hidden_act", "qwen2-sliding": "sliding_window", "smollm3-sliding": "sliding_window", "dynamic": "dynamic",
+    "yarn-untruncated": "truncate", "proportional": "partial_rotary_factor",
+}  # fmt: skip
+
+
+class Exporting(Case):
+    def export(self, source, name, *arguments):
+        self.succeed([*EXPORT, source, path := self.path(name), *arguments])
+        return path
+
+    def export_fails(self, source, name, words, *arguments, **options):
+        path = self.file("old", name)
+        message = self.succeed([*EXPORT, source, path, *arguments], status=1, **options).stderr.decode()
+        self.assertIn(words, message)
+        self.assertEqual(
+            (message.count("\n"), list(path.parent.iterdir()), path.read_text()), (1, [path], "old"), message
+        )
+
+
+class Export(Exporting):
+    def test_each_family_and_variant(self):
+        for name in CASES:
+            with self.subTest(name):
+                folder = model_for(name).folder(self.path())
+                if name in INEXPRESSIBLE:
+                    self.export_fails(folder, "m.gguf", INEXPRESSIBLE[name])
+                    continue
+                path = self.export(folder, "m.gguf")
+                for ids in IDS[:20], IDS:
+                    self.assertLess(relative_error(self.logits(path, ids), self.logits(folder, ids)), 1e-5)
+
+    def test_each_type_and_version(self):
+        folder, ids = Model().folder(self.path(), "bf16", shards=2), some_ids(40)
+        want = self.logits(folder, ids, "--precise")
+        for name, option, bound in [
+            ("m.gguf", "--type=f32", 1e-5), ("m.gguf", "--type=f16", 1e-5), ("m.gguf", "--type=bf16", 1e-5), ("m.gguf", "--type=q8_0", 0.05),
+            ("m.bin", "--version=0", 1e-5), ("m.bin", "--version=1", 1e-5), ("m.bin", "--version=2", 0.05),
+        ]:  # fmt: skip
+            path = self.export(folder, name, option)
+            self.assertLess(relative_error(self.logits(path, ids, "--precise"), want), bound, option)
+            self.assertEqual(self.ids(path, "Once the ababa 🧭"), self.ids(folder, "Once the ababa 🧭"))
+
+    def test_quantizing_at_load_makes_the_gguf_packages_blocks(self):
+        model = Model()
+        model.weights = {
+            name: [x * (1 + math.sin(i) / 3) for i, x in enumerate(values)] for name, values in model.weights.items()
+        }
+        folder = model.folder(self.path())
+        for type in "q8_0", "q4_0":
+            exported = self.export(folder, "m.gguf", "--type", type)
+            weights = [
+                self.succeed([BUILD / "unit", "weights", *arguments]).stdout
+                for arguments in ([exported], [f"{folder}:{type}"])
+            ]
+            self.assertTrue(weights[0] == weights[1], type)
+
+    def test_tokenizers_survive(self):
+        text = "".join(hard_strings(300)).replace("?!", "").replace("<|user|>", "")
+        for name in "gpt2", "smollm", "llama3", "qwen":
+            folder = Model(vocab_size=700).folder(self.path())
+            train_tokenizer(name, 690).save(str(folder / "tokenizer.json"))
+            (folder / "chat_template.jinja").write_text("<|im_start|><|im_end|>")
+            path = self.export(folder, "m.gguf")
+            self.assertEqual(self.ids(path, text, "--special"), self.ids(folder, text, "--special"), name)
+            self.assertEqual(self.json("info", path)["chat_format"], "chatml")
+
+    def test_pickles(self):
+        model, ids = Model(vocab_size=400), some_ids(40)
+        folder = model.folder(self.path(), "f16")
+        want = self.logits(folder, ids, "--precise")
+        torch.save(safetensors.torch.load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+        (folder / "model.safetensors").unlink(), (folder / "tokenizer.json").unlink()
+        with open(folder / "tokenizer.model", "wb") as file:
+            sentencepiece.SentencePieceTrainer.train(
+                input=str(STORY), model_writer=file, model_type="bpe", vocab_size=400, byte_fallback=True, normalization_rule_name="identity",
+                remove_extra_whitespaces=False, minloglevel=2,
+            )  # fmt: skip
+        names = {
+            "model.embed_tokens": "tok_embeddings", "lm_head": "output", "model.": "", "input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm",
+            "mlp.gate": "feed_forward.w1", "mlp.down": "feed_forward.w2", "mlp.up": "feed_forward.w3", "self_attn.": "attention.w", "_proj": "",
+        }  # fmt: skip
+        state = {}
+        for name, shape in model.shapes.items():
+            tensor = torch.tensor(model.adjacent(name)).reshape(shape)
+            for old, new in names.items():
+                name = name.replace(old, new)
+            state["_orig_mod." + name] = tensor
+        torch.save(
+            {
+                "model": state,
+                "model_args": {
+                    "dim": 64,
+                    "n_layers": 2,
+                    "n_heads": 8,
+                    "n_kv_heads": 2,
+                    "vocab_size": 400,
+                    "max_seq_len": 64,
+                },
+            },
+            folder / "ckpt.pt",
+        )
+        tokens = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode(
+            STORY.read_text(), add_bos=True
+        )
+        for source in folder, folder / "ckpt.pt":
+            for name in "m.gguf", "m.bin":
+                path = self.export(source, name)
+                self.assertLess(relative_error(self.logits(path, ids, "--precise"), want), 1e-5)
+                self.assertEqual(self.ids(path, STORY.read_text()), tokens)
+
+        class Trap:
+            def __reduce__(trap):
+                return open, (str(folder / "sprung"), "w")
+
+        torch.save({"model": Trap()}, folder / "trap.pt")
+        self.export_fails(folder / "trap.pt", "m.gguf", "trap.pt")
+        self.assertFalse((folder / "sprung").exists())
+
+    def test_refusals_harm_nothing(self):
+        for changes in (
+            {"rope_theta": 1e5},
+            {"rms_norm_eps": 1e-6},
+            {"head_dim": 16},
+            {"attention_bias": True},
+            {"model_type": "qwen2"},
+        ):
+            self.export_fails(Model(**changes).folder(self.path()), "m.bin", next(iter(changes)))
+        model = Model()
+        folder = model.folder(self.path())
+        for name in "m.gguf", "m.bin":
+            self.export_fails(
+                folder, name, "export.py", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (99999, 99999))
+            )
+        other = self.file("another model's", "tokenizer.bin")
+        self.succeed([*EXPORT, folder, other.with_name("m.bin")], status=1)
+        self.assertEqual((list(other.parent.iterdir()), other.read_text()), ([other], "another model's"))
+        (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-1])
+        self.export_fails(folder, "m.gguf", "model.safetensors")
+        self.export_fails(self.path("absent"), "m.gguf", "no such file")
+        model.weights[EMBEDDING][0] = 1e6
+        self.export_fails(model.folder(self.path()), "m.gguf", "F16", "--type=f16")
+
+    def test_a_hub_name_in_little_memory(self):
+        def peak(*arguments):
+            script = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss * 1024)"
+            return int(call([sys.executable, "-c", script, *EXPORT, *arguments]).stdout.split()[-1])
+
+        path = self.path("m.gguf")
+        self.assertLess(
+            peak("HuggingFaceTB/SmolLM2-135M-Instruct", path, "--type=f32") - peak("--help"), 3 * 49152 * 576 * 4
+        )
+        ids = some_ids(20, 49152)
+        self.assertLess(relative_error(self.logits(path, ids), self.logits(SMOLLM2, ids, "--precise")), 1e-4)
+
+
+@unittest.skipUnless(shutil.which("llama-perplexity"), "llama.cpp's tools are not on PATH")
+class LlamaCpp(Exporting):
+    def their_perplexity(self, model, text, context, *arguments):
+        result = self.succeed(
+            [
+                "llama-perplexity",
+                "-m",
+                model,
+                "-f",
+                self.file(text),
+                "-c",
+                context,
+                "--chunks",
+                2,
+                "--no-warmup",
+                "--no-escape",
+                *arguments,
+            ]
+        )
+        return float(re.search(rb"PPL = ([\d.]+)", result.stdout + result.stderr)[1])
+
+    def our_perplexity(self, model, text, context, *arguments):
+        """As llama.cpp does it: each chunk starts with the BOS if there is one, and only its second half counts."""
+        tokens, bos, losses = self.ids(model, text), self.ids(model, ""), []
+        for ids in tokens[:context], bos + tokens[context + len(bos) : 2 * context]:
+            logits = torch.tensor(np.frombuffer(self.logits(model, ids, *arguments), np.float32)).reshape(context, -1)
+            losses.append(
+                torch.nn.functional.cross_entropy(logits[context // 2 : -1], torch.tensor(ids[context // 2 + 1 :]))
+            )
+        return math.exp(sum(losses) / 2)
+
+    def test_smollm2_as_exported_and_as_llama_cpp_quantizes_it(self):
+        source, text = self.export(SMOLLM2, "m.gguf", "--type=f16"), real_text()[:8000]
+        for type in "F16", "Q8_0", "Q4_0", "Q4_K_M":
+            self.succeed(["llama-quantize", source, path := self.path(), type])
+            path = source if type == "F16" else path
+            theirs, ours, precise = (
+                self.their_perplexity(path, text, 512),
+                self.our_perplexity(path, text, 512),
+                self.our_perplexity(path, text, 512, "--precise"),
+            )
+            print(f"[{type}: llama.cpp {theirs:.3f}, default {ours:.3f}, precise {precise:.3f}] ", end="")
+            self.assertAlmostEqual(ours / theirs, 1, delta=0.005)
+            self.assertAlmostEqual(ours / precise, 1, delta=0.005)
+
+    def test_it_reads_each_family_and_variant_as_we_meant(self):
+        text = STORY.read_text()
+        for name in (
+            "llama",
+            "qwen2",
+            "qwen3",
+            "smollm3",
+            "phi3-partial",
+            "phi3-longrope",
+            "gemma3",
+            "linear",
+            "yarn",
+            "llama3",
+        ):
+            with self.subTest(name):
+                model = Model(
+                    **{"hidden_size": 120, "num_attention_heads": 6, "head_dim": 20}
+                    | CASES[name][0]
+                    | {"max_position_embeddings": 256}
+                )
+                path = self.export(model.folder(self.path()), "m.gguf")
+                self.assertAlmostEqual(
+                    self.our_perplexity(path, text, 256) / self.their_perplexity(path, text, 256, "-fa", "off"),
+                    1,
+                    delta=0.005,
+                )
