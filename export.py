@@ -140,20 +140,34 @@ def open_training_checkpoint(path: Path) -> Model:
     sizes = load_pickle(path).get("model_args", {})
     require(sizes, f"{path} has no model_args, so it is no llama2.c checkpoint; name the model's folder")
     renames = {
-        r"^_orig_mod\.": "", r"^tok_embeddings": "model.embed_tokens", r"^output": "lm_head", r"^(norm|layers)": r"model.\1",
-        r"attention\.w(.)": r"self_attn.\1_proj", "attention_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm",
-        "feed_forward.w1": "mlp.gate_proj", "feed_forward.w2": "mlp.down_proj", "feed_forward.w3": "mlp.up_proj",
-    }  # fmt: skip
+        r"^_orig_mod\.": "",
+        r"^tok_embeddings": "model.embed_tokens",
+        r"^output": "lm_head",
+        r"^(norm|layers)": r"model.\1",
+        r"attention\.w(.)": r"self_attn.\1_proj",
+        "attention_norm": "input_layernorm",
+        "ffn_norm": "post_attention_layernorm",
+        "feed_forward.w1": "mlp.gate_proj",
+        "feed_forward.w2": "mlp.down_proj",
+        "feed_forward.w3": "mlp.up_proj",
+    }
     tensors = {
         functools.reduce(lambda text, rule: re.sub(*rule, text), renames.items(), name): t
         for name, t in pickled_tensors(path).items()
     }
     config = {
-        "model_type": "llama", "hidden_size": sizes["dim"], "num_hidden_layers": sizes["n_layers"], "num_attention_heads": sizes["n_heads"],
-        "num_key_value_heads": sizes.get("n_kv_heads"), "max_position_embeddings": sizes["max_seq_len"], "vocab_size": tensors[EMBEDDING].shape[0],
-        "intermediate_size": tensors["model.layers.0.mlp.up_proj.weight"].shape[0], "rms_norm_eps": sizes.get("norm_eps", 1e-5),
-        "tie_word_embeddings": True, "eos_token_id": [2, 1],  # llama2.c's stories end where the next one starts
-    }  # fmt: skip
+        "model_type": "llama",
+        "hidden_size": sizes["dim"],
+        "num_hidden_layers": sizes["n_layers"],
+        "num_attention_heads": sizes["n_heads"],
+        "num_key_value_heads": sizes.get("n_kv_heads"),
+        "max_position_embeddings": sizes["max_seq_len"],
+        "vocab_size": tensors[EMBEDDING].shape[0],
+        "intermediate_size": tensors["model.layers.0.mlp.up_proj.weight"].shape[0],
+        "rms_norm_eps": sizes.get("norm_eps", 1e-5),
+        "tie_word_embeddings": True,
+        "eos_token_id": [2, 1],  # llama2.c's stories end where the next one starts
+    }
     return Model(config, tensors, path.parent, adjacent=True)
 
 
@@ -185,10 +199,22 @@ FAMILIES: dict[str, Settings] = {
     "qwen2": {"arch": "qwen2", "num_key_value_heads": 32, "sliding_window": 4096},
     "qwen3": {"arch": "qwen3", "num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
     "smollm3": {"arch": "smollm3", "num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True},
-    "phi3": {"arch": "phi3", "max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
-    "gemma3_text": {"arch": "gemma3", "max_position_embeddings": 131072, "num_key_value_heads": 4, "sliding_window": 4096, "head_dim": 256,
-                    "rope_theta": 1e6, "tie_word_embeddings": True},
-}  # fmt: skip
+    "phi3": {
+        "arch": "phi3",
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+        "original_max_position_embeddings": 4096,
+    },
+    "gemma3_text": {
+        "arch": "gemma3",
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 4,
+        "sliding_window": 4096,
+        "head_dim": 256,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": True,
+    },
+}
 
 
 def sliding_layers(c: Settings) -> list[bool]:

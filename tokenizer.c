@@ -217,6 +217,15 @@ static const Added *match(const Encoder *e, const Patterns *patterns, Span text)
     return longest;
 }
 
+// Normalisation has made spaces into U+2581, even if not in our bytes, and those are not stripped.
+static Span strip(Span text, bool at_start, bool keeps_spaces) {
+    const char *from = text.data, *to = from + text.size;
+    Span rest = at_start ? trim_start(text) : trim_end(text);
+    while (at_start && from < rest.data && !(keeps_spaces && *from == ' ')) from++;
+    while (!at_start && to > rest.data + rest.size && !(keeps_spaces && to[-1] == ' ')) to--;
+    return (Span){from, (size_t)(to - from)};
+}
+
 // Emits the added tokens in `text`, and hands what lies between them to the next stage.
 static bool find_added(Encoder *e, const Patterns *patterns, Span text, bool is_first,
                        bool (*next)(Encoder *, Span, bool)) {
@@ -229,10 +238,11 @@ static bool find_added(Encoder *e, const Patterns *patterns, Span text, bool is_
             continue;
         }
         Span before = {from, (size_t)(at - from)};
-        if (added->lstrip) before = trim_end(before);
+        bool keeps_spaces = e->vocab->marks_spaces && patterns != &e->tokenizer->raw;
+ if (added->lstrip) before = strip(before, false, keeps_spaces);
         if ((before.size && !next(e, before, is_first)) || !emit(e, added->id)) return false;
         at += added->pattern.size;
-        from = at = added->rstrip ? trim_start((Span){at, (size_t)(end - at)}).data : at;
+        from = at = added->rstrip ? strip((Span){at, (size_t)(end - at)}, true, keeps_spaces).data : at;
         is_first = false;
     }
     return from == end || next(e, (Span){from, (size_t)(end - from)}, is_first);

@@ -12,9 +12,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import export
 import numpy as np
 from safetensors.numpy import save_file
+
+import export
 from tests.models import PIECES, tokenizer_json
 
 KEYS = "model_type hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size max_position_embeddings".split()

@@ -27,14 +27,14 @@ static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-// The median time of `calls` calls in a row. A first run, which maps the pages, is not counted.
+// The median time of `calls` calls in a row. A short first run, which maps the pages, is not counted.
 static bool measure(double *seconds, Bench *b, int n, int calls, int count) {
     const Options *o = &b->job->options;
     double times[1001];
     for (int trial = 0; trial <= o->repeat; trial++) {
         double start = now();
         for (int i = 0; i < (trial ? calls : 1); i++)
-            if (!run(b, n, o->depth + i * count, count)) return false;
+            if (!run(b, n, o->depth + i * count, trial ? count : min_int(count, 128))) return false;
         times[trial] = now() - start;
     }
     qsort(times + 1, (size_t)o->repeat, sizeof *times, ascending);

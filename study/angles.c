@@ -72,7 +72,12 @@ static void find_pairs(Work *w) {
         if (w->before[i] != w->after[i]) changed = max_int(changed, (int)(i % (size_t)r->head_dim) + 1);
     r->pairing = partner == 1 ? PH_ADJACENT : PH_HALVES;
     r->dims = partner == 1 ? changed + changed % 2 : 2 * partner;
-    r->outcome = !changed                                     ? UNCHANGED
+    
+    // If the last pair changed this many numbers, a slower one after it would have changed some too.
+    size_t rows = (size_t)r->positions * w->heads, moved = 0;
+    for (size_t row = 0, at = (size_t)max_int(changed - 1, 0); row < rows; row++, at += (size_t)r->head_dim) moved += w->before[at] != w->after[at];
+    r->dims_are_sure = partner > 1 || r->dims == r->head_dim || moved > 60 || moved > rows * 3 / 4;
+    r->outcome = !changed ? UNCHANGED
                  : changed > r->dims || r->dims > r->head_dim ? NO_ROTATION
                                                               : NO_PROGRESS;
 }
@@ -169,10 +174,11 @@ static Line fit_line(const Turn *turns, int count, double noise) {
     line.frequency += slope / spread, line.phase += shift / total;
     for (int p = 0; p < count; p++) scatter += turns[p].weight * pow(misfit(turns, p, &line), 2);
     line.scatter = sqrt(scatter / total);
-    // Turns below the rounding leave numbers as they were, which is a bias that no averaging removes.
-    double error = fmax(line.scatter, noise),
-           is_faint = fabs(line.phase) + fabs(line.frequency) * count < 30 * noise;
-    line.phase_error = error * fmax(sqrt(squares) / total, is_faint);
+    // Averaging shrinks only the error that is random. A turn too faint for the numbers leaves them
+    // as they were, and the rounding of evenly spaced angles can lean one way for many rows.
+    bool is_faint = fabs(line.phase) + fabs(line.frequency) * count < 30 * noise;
+    double bias = is_faint ? 0.5 : line.scatter > 3 * noise ? 0.3 : 0;
+    line.phase_error = fmax(line.scatter, noise) * fmax(sqrt(squares) / total, bias);
     line.frequency_error = line.phase_error / sqrt(spread / total);
     return line;
 }
@@ -180,31 +186,36 @@ static Line fit_line(const Turn *turns, int count, double noise) {
 // Where a line is noise, or a coarse staircase of rounded angles, it says nothing.
 static bool is_usable(const Line *line) { return line->scatter < 0.35 && line->frequency_error < 1; }
 
-// The whole number that, as the first row's position, explains every pair's phase.
+// How badly a first position explains the pairs' phases; infinite once that reaches `limit`.
+// A few pairs may be far off, as rounding can tilt a line without scattering it.
+static double cost_of_start(const Work *w, double start, double limit) {
+    static const double FAR_OFF = 16;
+    double cost = 0;
+    int usable = 0, outliers = 0;
+    for (const Line *line = w->lines + w->r->dims / 2; line-- > w->lines;) {
+        if (!is_usable(line)) continue;
+        double position = start + line->centre, miss = wrap(line->phase - line->frequency * position);
+        double near = pow(line->phase_error, 2) + pow(line->frequency_error * line->centre, 2);
+        double variance = near + pow(line->frequency_error * start, 2) + pow(1e-15 * position, 2);
+        double z = miss * miss / (4 * variance); // errors are doubled, for safety
+        usable++, outliers += z > FAR_OFF;
+        if (outliers > w->r->dims / 16 || (cost += fmin(z, FAR_OFF)) >= limit) return INFINITY;
+        cost += log(variance / near); // a vaguer prediction is a worse one
+    }
+    return 4 * outliers < usable ? cost : INFINITY;
+}
+
+// The one whole number that stands out as the first row's position.
 static double find_start(const Work *w) {
     static const double MARGIN = 12; // by which the best must beat the next
-    double best = INFINITY, second = INFINITY, found = NAN, limit = MARGIN;
-    for (int i = 0; i < w->r->dims / 2; i++) limit += 60 * is_usable(&w->lines[i]);
+    double best = INFINITY, second = INFINITY, found = NAN;
     for (int n = 0; n < 2 * MAX_START; n++) {
-        double start = n % 2 ? (n + 1) / 2 : -(n / 2), cost = 0,
-               worst = 0; // NOLINT(bugprone-integer-division)
-        for (int i = w->r->dims / 2 - 1; i >= 0 && cost < fmin(limit, best + MARGIN); i--) {
-            const Line *line = &w->lines[i];
-            if (!is_usable(line)) continue;
-            double position = start + line->centre,
-                   own = pow(line->phase_error, 2) + pow(line->frequency_error * line->centre, 2);
-            double variance = own + pow(line->frequency_error * start, 2) + pow(1e-15 * position, 2);
-            double z = pow(wrap(line->phase - line->frequency * position), 2) /
-                       (4 * variance); // errors are doubled, for safety
-            cost += z, worst = fmax(worst, z);
-            if (cost < fmin(limit, best + MARGIN))
-                cost += log(variance / own); // a vaguer prediction is a worse one
-        }
-        if (cost >= fmin(limit, best + MARGIN) || worst > 36) continue;
+        int start = n % 2 ? (n + 1) / 2 : -n / 2;
+        double cost = cost_of_start(w, start, best + MARGIN);
         second = fmin(second, fmax(cost, best));
         if (cost < best) best = cost, found = start;
     }
-    return second < best + MARGIN ? NAN : found + 0.0;
+    return second < best + MARGIN ? NAN : found;
 }
 
 // With the start known, a line must pass through position 0, which pins its slope far better.
@@ -254,10 +265,7 @@ static void fit_lines(Work *w) {
     }
     r->residual = residual_of(w, true);
 
-    // Had the pair after the last been turning too, would it have shown?
-    double reach = fabs(r->frequencies[pairs - 1]) * (r->positions + (isnan(r->start) ? 0 : fabs(r->start)));
-    r->dims_are_sure =
-        r->pairing == PH_HALVES || r->dims == r->head_dim || r->amplitude != 1 || reach > 3 * w->noise;
+    
 }
 
 double frequency_tolerance(const Rotation *r, int pair) {

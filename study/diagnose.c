@@ -252,7 +252,7 @@ static void print_json(const Diagnosis *d) {
     printf("{\"is_rotation\": %s, ", turns ? "true" : "false"),
         print_json_name("pairing", turns ? pairing_name(r->pairing) : NULL);
     print_json_field(stdout, "direction", is_rope ? (double)r->direction : NAN);
-    print_json_field(stdout, "rotated_dims", r->dims_are_sure ? (double)r->dims : NAN),
+    print_json_field(stdout, "rotated_dims", turns && r->dims_are_sure ? (double)r->dims : NAN),
         print_json_field(stdout, "theta", d->variant.theta);
     printf(", \"scaling\": {"), print_json_name("type", d->variant.scaling),
         print_json_field(stdout, "factor", d->variant.factor), putchar('}');

@@ -123,6 +123,14 @@ static void consider_ramps(Agreement *all, const Rotation *r, double log_theta, 
     }
 }
 
+// A ramp that runs past the last pair hides the factor, but YaRN's amplitude gives it away.
+static void consider_usual_yarn(Agreement *all, const Rotation *r, double log_theta) {
+    double log_factor = 10 * (r->amplitude - 1);
+    for (int from = 0; from < r->dims / 2 && log_factor > 0.05; from++)
+        for (int to = from + 1; to < r->dims; to++)
+            consider(all, (Fit){PH_ROPE_YARN, 1, {log_theta, log_factor, from, to - from}, {0, 10 * r->amplitude_error + 1e-6}}, r);
+}
+
 static double agreed(const Agreement *all, int a) {
     double middle = exp((all->low[a] + all->high[a]) / 2), error = (all->high[a] - all->low[a]) / 2;
     return error < 0.02 ? shortest_within(middle, middle * error) : NAN;
@@ -142,7 +150,8 @@ Variant identify_variant(const Rotation *r) {
     bool has_start = r->frequencies[1] > 0 && !isinf(r->errors[1]);
     double log_theta = has_start ? -pairs * log(r->frequencies[1]) : all.best.p[LOG_THETA];
     if (!all.scalings) consider(&all, (Fit){PH_ROPE_LINEAR, 2, {9}}, r);
-    if (!all.scalings && clear >= 4) consider_ramps(&all, r, log_theta, false);
+    if (!all.scalings && clear >= 4) consider_usual_yarn(&all, r, log_theta);
+ if (!all.scalings && clear >= 4) consider_ramps(&all, r, log_theta, false);
     if (!all.scalings && clear >= 8) consider_ramps(&all, r, log_theta, true);
     if (!all.scalings) return (Variant){has_gaps ? NULL : "per_pair", NAN, NAN};
 

@@ -8,9 +8,17 @@ from array import array
 
 # No two sizes coincide, and attention is far from uniform, so that no mix-up can hide.
 TINY = {
-    "model_type": "llama", "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 8,
-    "num_key_value_heads": 2, "vocab_size": 320, "max_position_embeddings": 64, "rms_norm_eps": 1e-5, "eos_token_id": 2,
-}  # fmt: skip
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "vocab_size": 320,
+    "max_position_embeddings": 64,
+    "rms_norm_eps": 1e-5,
+    "eos_token_id": 2,
+}
 EMBEDDING, CLASSIFIER = "model.embed_tokens.weight", "lm_head.weight"
 WORDS = ["▁t", "he", "▁the", "▁a", "in", "on", "▁▁", "ab", "abab", "ce", "nce", "▁O", "▁Once"]
 PIECES = [
@@ -24,15 +32,30 @@ PIECES = [
 
 # GGUF's id, and a block's columns, bytes, f16 scales' offsets and a scale that gives weights near 0.1.
 BLOCKS = {
-    "q8_0": (8, 32, 34, [0], 2**-10), "q4_0": (2, 32, 18, [0], 2**-6), "q4_1": (3, 32, 20, [0, 2], 2**-7), "q5_0": (6, 32, 22, [0], 2**-7),
-    "q5_1": (7, 32, 24, [0, 2], 2**-8), "iq4_nl": (20, 32, 18, [0], 2**-10), "q4_k": (12, 256, 144, [0, 2], 2**-12),
-    "q5_k": (13, 256, 176, [0, 2], 2**-13), "q6_k": (14, 256, 210, [208], 2**-14),
-}  # fmt: skip
+    "q8_0": (8, 32, 34, [0], 2**-10),
+    "q4_0": (2, 32, 18, [0], 2**-6),
+    "q4_1": (3, 32, 20, [0, 2], 2**-7),
+    "q5_0": (6, 32, 22, [0], 2**-7),
+    "q5_1": (7, 32, 24, [0, 2], 2**-8),
+    "iq4_nl": (20, 32, 18, [0], 2**-10),
+    "q4_k": (12, 256, 144, [0, 2], 2**-12),
+    "q5_k": (13, 256, 176, [0, 2], 2**-13),
+    "q6_k": (14, 256, 210, [208], 2**-14),
+}
 GGUF_NAMES = {
-    "model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output", "model.layers": "blk", "input_layernorm": "attn_norm",
-    "self_attn.o_proj": "attn_output", "self_attn.": "attn_", "gate_up_proj": "up", "_proj": "", "mlp.": "ffn_",
-    "post_feedforward_layernorm": "post_ffw_norm", "pre_feedforward_layernorm": "ffn_norm",
-}  # fmt: skip
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "model.layers": "blk",
+    "input_layernorm": "attn_norm",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.": "attn_",
+    "gate_up_proj": "up",
+    "_proj": "",
+    "mlp.": "ffn_",
+    "post_feedforward_layernorm": "post_ffw_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+}
 
 
 def some_ids(count, vocab=320):
@@ -85,17 +108,41 @@ def write_gguf(path, keys, tensors):
 def tokenizer_json(pieces=PIECES):
     ids = {piece: i for i, piece in enumerate(pieces)}
     return {
-        "added_tokens": [{"id": i, "content": pieces[i], "special": True, "normalized": False, "lstrip": False, "rstrip": False, "single_word": False} for i in range(3)],
-        "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]},
+        "added_tokens": [
+            {
+                "id": i,
+                "content": pieces[i],
+                "special": True,
+                "normalized": False,
+                "lstrip": False,
+                "rstrip": False,
+                "single_word": False,
+            }
+            for i in range(3)
+        ],
+        "normalizer": {
+            "type": "Sequence",
+            "normalizers": [
+                {"type": "Prepend", "prepend": "▁"},
+                {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+            ],
+        },
         "post_processor": {
             "type": "TemplateProcessing",
             "single": [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}],
             "pair": [],
             "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
         },
-        "model": {"type": "BPE", "byte_fallback": True, "unk_token": "<unk>", "vocab": ids,
-                  "merges": [[word[:i], word[i:]] for word in WORDS for i in range(len(word)) if word[:i] in ids and word[i:] in ids]},
-    }  # fmt: skip
+        "model": {
+            "type": "BPE",
+            "byte_fallback": True,
+            "unk_token": "<unk>",
+            "vocab": ids,
+            "merges": [
+                [word[:i], word[i:]] for word in WORDS for i in range(len(word)) if word[:i] in ids and word[i:] in ids
+            ],
+        },
+    }
 
 
 def tokenizer_bin(pieces=PIECES):
@@ -206,10 +253,15 @@ class Model:
         c = self.config
         arch = {"mistral": "llama", "gemma3_text": "gemma3"}.get(c["model_type"], c["model_type"])
         settings = {
-            "embedding_length": c["hidden_size"], "feed_forward_length": c["intermediate_size"], "block_count": c["num_hidden_layers"],
-            "context_length": c["max_position_embeddings"], "attention.head_count": c["num_attention_heads"], "attention.key_length": self.head,
-            "attention.head_count_kv": c["num_key_value_heads"], "attention.layer_norm_rms_epsilon": c["rms_norm_eps"],
-        } | dict(keys)  # fmt: skip
+            "embedding_length": c["hidden_size"],
+            "feed_forward_length": c["intermediate_size"],
+            "block_count": c["num_hidden_layers"],
+            "context_length": c["max_position_embeddings"],
+            "attention.head_count": c["num_attention_heads"],
+            "attention.key_length": self.head,
+            "attention.head_count_kv": c["num_key_value_heads"],
+            "attention.layer_norm_rms_epsilon": c["rms_norm_eps"],
+        } | dict(keys)
         tensors = {name: ((len(values),), 0, encode(values, "f32")) for name, values in dict(vectors).items()}
         for i, (name, shape) in enumerate(self.shapes.items()):
             values = self.adjacent(name) if arch in ("llama", "smollm3") else self.weights[name]

@@ -36,10 +36,32 @@ class Options(Case):
     def test_bad_usage(self):
         self.refused([], "MODEL", status=2)
         lines = [
-            "--colour", "-t", "-t warm", "-t -1", "-p 1.5", "-p -0.1", "-p nan", "-s 12x", "-s 18446744073709551616", "-j -1", "-n 1.5", "-m talk",
-            "--json=1", "--logits x", "-i a -f b", "--sinks 2", "--ids 1,x", "--ids 99999999999", "--rope-pairing sideways", "--rope-scaling yarn",
-            "--rope-scaling cubic:2", "--window 4", "stray", "-y system", "--isa mmx",
-        ]  # fmt: skip
+            "--colour",
+            "-t",
+            "-t warm",
+            "-t -1",
+            "-p 1.5",
+            "-p -0.1",
+            "-p nan",
+            "-s 12x",
+            "-s 18446744073709551616",
+            "-j -1",
+            "-n 1.5",
+            "-m talk",
+            "--json=1",
+            "--logits x",
+            "-i a -f b",
+            "--sinks 2",
+            "--ids 1,x",
+            "--ids 99999999999",
+            "--rope-pairing sideways",
+            "--rope-scaling yarn",
+            "--rope-scaling cubic:2",
+            "--window 4",
+            "stray",
+            "-y system",
+            "--isa mmx",
+        ]
         for line in lines:
             self.refused([DEMO, *line.split()], status=2)
 
@@ -60,10 +82,18 @@ class Generate(Case):
     def test_limits(self):
         model = self.cycle()
         for arguments, text, reason in [
-            ("-n 5", "bcab", "length"), ("--max-new 2", "bc", "length"), ("-n 4 --max-new 9", "bca", "length"), ("-n 2", "b", "length"),
-            ("-n 0", "bca" * 21, "context"), ("-c 4", "bca", "context"), ("--stop ab", "bc", "stop"), ("--stop ca --stop bca", "", "stop"),
-            ("--max-new 0", "", "length"), ("--window 8 --max-new 90", "bca" * 30, "length"), ("-c 999", ("bca" * 99)[:256], "length"),
-        ]:  # fmt: skip
+            ("-n 5", "bcab", "length"),
+            ("--max-new 2", "bc", "length"),
+            ("-n 4 --max-new 9", "bca", "length"),
+            ("-n 2", "b", "length"),
+            ("-n 0", "bca" * 21, "context"),
+            ("-c 4", "bca", "context"),
+            ("--stop ab", "bc", "stop"),
+            ("--stop ca --stop bca", "", "stop"),
+            ("--max-new 0", "", "length"),
+            ("--window 8 --max-new 90", "bca" * 30, "length"),
+            ("-c 999", ("bca" * 99)[:256], "length"),
+        ]:
             command = [model, "--ids", f"1,{A}", "-t", 0, *arguments.split()]
             result = self.json(*command)
             self.assertEqual((result["text"], result["stop_reason"]), (text, reason), arguments)

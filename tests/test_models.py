@@ -208,13 +208,24 @@ class Refusals(Case):
 
     def test_settings_that_cannot_be_honoured(self):
         cases = {
-            "gpt2": {"model_type": "gpt2"}, "quantization_config": {"quantization_config": {"bits": 4}}, "relu": {"hidden_act": "relu"},
-            "spiral": {"rope_scaling": {"type": "spiral"}}, "mrope_section": {"rope_scaling": {"type": "default", "mrope_section": [1]}},
-            "factor": {"rope_scaling": {"type": "linear"}}, "odd": {"head_dim": 7}, "theta": {"rope_theta": -1}, "rope_theta": {"rope_theta": "big"},
-            "partial_rotary_factor": {"partial_rotary_factor": 0.5}, "KV heads": {"num_key_value_heads": 3}, "hidden_size": {"hidden_size": 1e12},
-            "64 x 96": {"intermediate_size": 97}, "layers.2": {"num_hidden_layers": 3}, "layers.1": {"num_hidden_layers": 1},
-            "q_proj.bias": {"attention_bias": True}, "rope_interleaved": {"rope_interleaved": True},
-        }  # fmt: skip
+            "gpt2": {"model_type": "gpt2"},
+            "quantization_config": {"quantization_config": {"bits": 4}},
+            "relu": {"hidden_act": "relu"},
+            "spiral": {"rope_scaling": {"type": "spiral"}},
+            "mrope_section": {"rope_scaling": {"type": "default", "mrope_section": [1]}},
+            "factor": {"rope_scaling": {"type": "linear"}},
+            "odd": {"head_dim": 7},
+            "theta": {"rope_theta": -1},
+            "rope_theta": {"rope_theta": "big"},
+            "partial_rotary_factor": {"partial_rotary_factor": 0.5},
+            "KV heads": {"num_key_value_heads": 3},
+            "hidden_size": {"hidden_size": 1e12},
+            "64 x 96": {"intermediate_size": 97},
+            "layers.2": {"num_hidden_layers": 3},
+            "layers.1": {"num_hidden_layers": 1},
+            "q_proj.bias": {"attention_bias": True},
+            "rope_interleaved": {"rope_interleaved": True},
+        }
         folder = Model().folder(self.path())
         for words, changes in cases.items():
             (folder / "config.json").write_text(json.dumps(TINY | changes))

@@ -158,10 +158,16 @@ class Diagnose(Case):
             self.output("diagnose", *self.dumps(first=9), "--model", model, "--first-position", 9),
         )
         for mistake, words in [
-            ({"pairing": "adjacent"}, "you rotate pairs (0,1), (2,3)...; this model needs (0,8), (1,9)..."), ({"theta": 1e5}, "theta is 100000"),
-            ({"direction": -1}, "clockwise"), ({"dims": 8}, "rotate 8 dimensions"), ({"first": 1}, "position 1"), ({"factor": 2}, "scaling is linear"),
-            ({"amplitude": 1.1}, "amplitude of 1.1"), ({"factor": 180 / math.pi}, "degrees"), ({"dims": 0}, "nothing was rotated"),
-        ]:  # fmt: skip
+            ({"pairing": "adjacent"}, "you rotate pairs (0,1), (2,3)...; this model needs (0,8), (1,9)..."),
+            ({"theta": 1e5}, "theta is 100000"),
+            ({"direction": -1}, "clockwise"),
+            ({"dims": 8}, "rotate 8 dimensions"),
+            ({"first": 1}, "position 1"),
+            ({"factor": 2}, "scaling is linear"),
+            ({"amplitude": 1.1}, "amplitude of 1.1"),
+            ({"factor": 180 / math.pi}, "degrees"),
+            ({"dims": 0}, "nothing was rotated"),
+        ]:
             self.assertIn(words, self.output("diagnose", *self.dumps(**mistake), "--model", model, status=1))
         self.output(
             "diagnose", *self.dumps("adjacent"), "--model", Model(head_dim=16).gguf(self.path())
@@ -209,7 +215,7 @@ class Inspect(Case):
                 one = [*command, "--layer", layer, "--head", 4]
                 self.assertLess(
                     relative_error(sum(self.json(*one)["attention"], []), [x for row in rows for x in row]), 1e-12
-                )  # noqa: RUF017
+                )
 
                 repeats = [[j + 1 for j in range(i) if ids[j] == ids[i]] for i in range(140)]
                 for key, values in {

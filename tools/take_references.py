@@ -10,6 +10,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+
 from tests.cases import CASES, IDS, model_for, sampled
 from tests.models import BLOCKS, random_blocks
 from tests.reference.outside import TOKENIZERS, train_tokenizer, transformers_logits

@@ -15,14 +15,18 @@ import torch
 from tests.cases import CASES, IDS, model_for
 from tests.models import EMBEDDING, Model, some_ids
 from tests.reference.outside import SMOLLM2, real_text, train_tokenizer
-from tests.support import BUILD, ROOT, STORY, Case, call, commas, relative_error
+from tests.support import BUILD, ROOT, STORY, Case, call, relative_error
 from tests.texts import hard_strings
 
 EXPORT = [sys.executable, ROOT / "export.py"]
 INEXPRESSIBLE = {
-    "llama-gelu": "hidden_act", "qwen2-sliding": "sliding_window", "smollm3-sliding": "sliding_window", "dynamic": "dynamic",
-    "yarn-untruncated": "truncate", "proportional": "partial_rotary_factor",
-}  # fmt: skip
+    "llama-gelu": "hidden_act",
+    "qwen2-sliding": "sliding_window",
+    "smollm3-sliding": "sliding_window",
+    "dynamic": "dynamic",
+    "yarn-untruncated": "truncate",
+    "proportional": "partial_rotary_factor",
+}
 
 
 class Exporting(Case):
@@ -55,9 +59,14 @@ class Export(Exporting):
         folder, ids = Model().folder(self.path(), "bf16", shards=2), some_ids(40)
         want = self.logits(folder, ids, "--precise")
         for name, option, bound in [
-            ("m.gguf", "--type=f32", 1e-5), ("m.gguf", "--type=f16", 1e-5), ("m.gguf", "--type=bf16", 1e-5), ("m.gguf", "--type=q8_0", 0.05),
-            ("m.bin", "--version=0", 1e-5), ("m.bin", "--version=1", 1e-5), ("m.bin", "--version=2", 0.05),
-        ]:  # fmt: skip
+            ("m.gguf", "--type=f32", 1e-5),
+            ("m.gguf", "--type=f16", 1e-5),
+            ("m.gguf", "--type=bf16", 1e-5),
+            ("m.gguf", "--type=q8_0", 0.05),
+            ("m.bin", "--version=0", 1e-5),
+            ("m.bin", "--version=1", 1e-5),
+            ("m.bin", "--version=2", 0.05),
+        ]:
             path = self.export(folder, name, option)
             self.assertLess(relative_error(self.logits(path, ids, "--precise"), want), bound, option)
             self.assertEqual(self.ids(path, "Once the ababa 🧭"), self.ids(folder, "Once the ababa 🧭"))
@@ -94,13 +103,27 @@ class Export(Exporting):
         (folder / "model.safetensors").unlink(), (folder / "tokenizer.json").unlink()
         with open(folder / "tokenizer.model", "wb") as file:
             sentencepiece.SentencePieceTrainer.train(
-                input=str(STORY), model_writer=file, model_type="bpe", vocab_size=400, byte_fallback=True, normalization_rule_name="identity",
-                remove_extra_whitespaces=False, minloglevel=2,
-            )  # fmt: skip
+                input=str(STORY),
+                model_writer=file,
+                model_type="bpe",
+                vocab_size=400,
+                byte_fallback=True,
+                normalization_rule_name="identity",
+                remove_extra_whitespaces=False,
+                minloglevel=2,
+            )
         names = {
-            "model.embed_tokens": "tok_embeddings", "lm_head": "output", "model.": "", "input_layernorm": "attention_norm", "post_attention_layernorm": "ffn_norm",
-            "mlp.gate": "feed_forward.w1", "mlp.down": "feed_forward.w2", "mlp.up": "feed_forward.w3", "self_attn.": "attention.w", "_proj": "",
-        }  # fmt: skip
+            "model.embed_tokens": "tok_embeddings",
+            "lm_head": "output",
+            "model.": "",
+            "input_layernorm": "attention_norm",
+            "post_attention_layernorm": "ffn_norm",
+            "mlp.gate": "feed_forward.w1",
+            "mlp.down": "feed_forward.w2",
+            "mlp.up": "feed_forward.w3",
+            "self_attn.": "attention.w",
+            "_proj": "",
+        }
         state = {}
         for name, shape in model.shapes.items():
             tensor = torch.tensor(model.adjacent(name)).reshape(shape)

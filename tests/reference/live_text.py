@@ -104,9 +104,16 @@ class Tokenizers(Case):
     def test_a_sentencepiece_model(self):
         with open(path := self.path(), "wb") as file:
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=iter(hard_strings(3000, 1)), model_writer=file, model_type="bpe", vocab_size=2000, byte_fallback=True,
-                normalization_rule_name="identity", remove_extra_whitespaces=False, user_defined_symbols=["<think>", "▁▁▁"], minloglevel=2,
-            )  # fmt: skip
+                sentence_iterator=iter(hard_strings(3000, 1)),
+                model_writer=file,
+                model_type="bpe",
+                vocab_size=2000,
+                byte_fallback=True,
+                normalization_rule_name="identity",
+                remove_extra_whitespaces=False,
+                user_defined_symbols=["<think>", "▁▁▁"],
+                minloglevel=2,
+            )
         self.compare_sentencepiece(path)
 
     @needs_outside_data
