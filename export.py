@@ -152,7 +152,7 @@ def open_training_checkpoint(path: Path) -> Model:
         "feed_forward.w3": "mlp.up_proj",
     }
     tensors = {
-        functools.reduce(lambda text, rule: re.sub(*rule, text), renames.items(), name): t
+        functools.reduce(lambda text, rule: re.sub(rule[0], rule[1], text), renames.items(), name): t
         for name, t in pickled_tensors(path).items()
     }
     config = {
@@ -253,7 +253,7 @@ def rope_settings(c: Settings, inner: Settings | None, theta: float) -> Settings
 def complete_config(given: Settings) -> Settings:
     family = given.get("model_type", "")
     require(family in FAMILIES, f"model_type {family!r} is not supported; {', '.join(FAMILIES)} are")
-    c = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 1e4} | FAMILIES[family] | given
+    c: Settings = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 1e4} | FAMILIES[family] | given
     for key in "quantization_config", "use_bidirectional_attention", "rope_interleaved", "per_layer_config":
         require(not c.get(key), f"{key} is not supported")
     require(c.get("is_causal") is not False, "is_causal must be true")
@@ -318,9 +318,9 @@ def check_tensors(model: Model) -> None:
             require(
                 tensor.type in ("f32", "f16", "bf16"), f"tensor {name} has type {tensor.type}, which is not supported"
             )
-    if model.config.get("tie_word_embeddings") and EMBEDDING in tensors:
-        if CLASSIFIER not in tensors or np.array_equal(tensors[CLASSIFIER].read(), tensors[EMBEDDING].read()):
-            del shapes[CLASSIFIER]
+    may_tie = model.config.get("tie_word_embeddings") and EMBEDDING in tensors
+    if may_tie and (CLASSIFIER not in tensors or np.array_equal(tensors[CLASSIFIER].read(), tensors[EMBEDDING].read())):
+        del shapes[CLASSIFIER]
     for name in shapes:
         require(name in tensors, f"tensor {name} is missing")
     model.tensors = {name: tensors[name] for name in shapes}
@@ -399,7 +399,8 @@ def stages(stage: Settings | None) -> list[Settings]:
 
 def name_split(pipeline: list[Settings], ignores_merges: bool) -> str:
     """GGUF does not describe a pre-tokenizer; it names one."""
-    llama3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    llama3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    llama3 += r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     *first, last = pipeline
     before = [stage.get("individual_digits") or stage.get("pattern", {}).get("Regex") for stage in first]
     known = {
@@ -471,7 +472,7 @@ def read_vocabulary(model: Model, given: Path | None) -> Vocabulary | None:
 
     v.bos = v.bos if v.adds_bos else [*named("bos_token"), v.bos][0]
     listed = [
-        np.ravel(c.get("eos_token_id")).tolist()
+        np.ravel(c.get("eos_token_id", [])).tolist()
         for c in (read_json(model.folder / "generation_config.json"), model.config)
     ]
     v.ends = [

@@ -239,7 +239,7 @@ static bool find_added(Encoder *e, const Patterns *patterns, Span text, bool is_
         }
         Span before = {from, (size_t)(at - from)};
         bool keeps_spaces = e->vocab->marks_spaces && patterns != &e->tokenizer->raw;
- if (added->lstrip) before = strip(before, false, keeps_spaces);
+        if (added->lstrip) before = strip(before, false, keeps_spaces);
         if ((before.size && !next(e, before, is_first)) || !emit(e, added->id)) return false;
         at += added->pattern.size;
         from = at = added->rstrip ? strip((Span){at, (size_t)(end - at)}, true, keeps_spaces).data : at;

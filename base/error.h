@@ -5,7 +5,7 @@
 #include "model.h"
 
 #define PRINTF_LIKE(string, first) __attribute__((format(printf, string, first)))
-#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array))) // NOLINT(bugprone-sizeof-expression)
 
 // Control characters and broken UTF-8, which may come from a file, become '?'.
 PRINTF_LIKE(3, 4) void set_error(ph_error *err, ph_status status, const char *format, ...);

@@ -30,7 +30,7 @@ static inline Span json_source(const Json *value) {
 // An array's items, or an object's keys (the value is at key + 1). Nothing for other types.
 const Json *json_next(const Json *parent, const Json *child);
 #define JSON_EACH(child, parent)                                                                             \
-    for (const Json *child = json_next(parent, NULL); child; (child) = json_next(parent, child))
+    for (const Json *(child) = json_next(parent, NULL); child; (child) = json_next(parent, child))
 size_t json_count(const Json *parent);
 
 // json_find sees a member whose value is null; json_get takes that as absent. The last key wins.

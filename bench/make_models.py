@@ -18,7 +18,8 @@ from safetensors.numpy import save_file
 import export
 from tests.models import PIECES, tokenizer_json
 
-KEYS = "model_type hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size max_position_embeddings".split()
+KEYS = """model_type hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim
+vocab_size max_position_embeddings""".split()
 SHAPES = {
     "stories260K": (["llama", 64, 172, 5, 8, 4, 8, 512, 512], ["F32"]),
     "stories15M": (["llama", 288, 768, 6, 6, 6, 48, 32000, 1024], ["F32", "Q8_0"]),

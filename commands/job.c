@@ -105,8 +105,8 @@ bool job_read_text(Job *job) {
     if (!ok) return blame(job->err, o->file);
 
     // A byte order mark and CRLF come from the editor, not from the writer.
-    Span text = text_of(&job->text);
     char *kept = job->text.data;
+    Span text = {kept, job->text.size};
     span_take(&text, BYTE_ORDER_MARK);
     for (size_t i = 0; i < text.size; i++)
         if (is_exact || text.data[i] != '\r' || i + 1 == text.size || text.data[i + 1] != '\n')
@@ -116,7 +116,7 @@ bool job_read_text(Job *job) {
 }
 
 bool job_parse_ids(Job *job, Span text) {
-    job->ids = malloc((text.size / 2 + 1) * sizeof *job->ids);
+    job->ids = calloc(text.size / 2 + 1, sizeof *job->ids);
     if (!job->ids) return fail(job->err, PH_MEMORY, "out of memory");
     for (size_t at = 0; at < text.size; at++) {
         size_t start = at;

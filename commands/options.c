@@ -97,9 +97,9 @@ static const Option OPTIONS[] = {
     {0, "html", "OUT.html", TEXT, AT(html), 1 << INSPECT, "Write an interactive page", 0, 0},
     {0, "dump", "DIR", TEXT, AT(dump), 1 << INSPECT, "Write attention, q and k as .npy files", 0, 0},
 
-    {0, "prompt", "N", INT, AT(prompt), 1 << BENCH, "Tokens to prefill (default 512); 0 skips it", 0, LARGE / 4},
-    {0, "generate", "N", INT, AT(generate), 1 << BENCH, "Tokens to decode (default 128); 0 skips it", 0, LARGE / 4},
-    {0, "depth", "N", INT, AT(depth), 1 << BENCH, "Tokens in the cache beforehand", 0, LARGE / 4},
+    {0, "prompt", "N", INT, AT(prompt), 1 << BENCH, "Tokens to prefill (default 512); 0 skips it", 0, (1 << 28)},
+    {0, "generate", "N", INT, AT(generate), 1 << BENCH, "Tokens to decode (default 128); 0 skips it", 0, (1 << 28)},
+    {0, "depth", "N", INT, AT(depth), 1 << BENCH, "Tokens in the cache beforehand", 0, (1 << 28)},
     {0, "repeat", "N", INT, AT(repeat), 1 << BENCH, "Runs to take the median of (default 5)", 1, 1000},
 
     {'j', "threads", "N", INT, AT(session.threads), RUNS | 1 << TOKENIZE, "Threads at most (default: all that are allowed)", 1, LARGE},

@@ -72,12 +72,13 @@ static void find_pairs(Work *w) {
         if (w->before[i] != w->after[i]) changed = max_int(changed, (int)(i % (size_t)r->head_dim) + 1);
     r->pairing = partner == 1 ? PH_ADJACENT : PH_HALVES;
     r->dims = partner == 1 ? changed + changed % 2 : 2 * partner;
-    
+
     // If the last pair changed this many numbers, a slower one after it would have changed some too.
     size_t rows = (size_t)r->positions * w->heads, moved = 0;
-    for (size_t row = 0, at = (size_t)max_int(changed - 1, 0); row < rows; row++, at += (size_t)r->head_dim) moved += w->before[at] != w->after[at];
+    for (size_t row = 0, at = (size_t)max_int(changed - 1, 0); row < rows; row++, at += (size_t)r->head_dim)
+        moved += w->before[at] != w->after[at];
     r->dims_are_sure = partner > 1 || r->dims == r->head_dim || moved > 60 || moved > rows * 3 / 4;
-    r->outcome = !changed ? UNCHANGED
+    r->outcome = !changed                                     ? UNCHANGED
                  : changed > r->dims || r->dims > r->head_dim ? NO_ROTATION
                                                               : NO_PROGRESS;
 }
@@ -264,8 +265,6 @@ static void fit_lines(Work *w) {
         r->errors[i] = is_usable(&w->lines[i]) ? w->lines[i].frequency_error : INFINITY;
     }
     r->residual = residual_of(w, true);
-
-    
 }
 
 double frequency_tolerance(const Rotation *r, int pair) {

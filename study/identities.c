@@ -31,7 +31,7 @@ static double distance(Vector a, Vector b, int dims) {
 // Entry (row, column) of the block-diagonal matrix, whose blocks are [cos -sin; sin cos].
 static double matrix_entry(const ph_rope *rope, const double *frequencies, int64_t position, int row,
                            int column) {
-    int half = rope->dims / 2, pair = rope->pairing == PH_ADJACENT ? row / 2 : row % half;
+    int half = rope->dims / 2, pair = rope->pairing == PH_ADJACENT ? row / 2 : row < half ? row : row - half;
     int x = pair_dim(rope->pairing, rope->dims, pair, 0), y = pair_dim(rope->pairing, rope->dims, pair, 1);
     if (column != x && column != y) return 0;
     double angle = (double)position * frequencies[pair];

@@ -81,7 +81,7 @@ bool write_page(const Study *s) {
     Job *job = s->job;
     size_t per_token = (size_t)size_of(s->layers) * floats_per_token(s) * sizeof(float),
            bytes = per_token * (size_t)s->count;
-    size_t fitting = MOST_BYTES / 4 * 3 / per_token;
+    size_t fitting = (size_t)MOST_BYTES / 4 * 3 / per_token;
     if (s->count < 2) return fail(job->err, PH_ARGUMENT, "a page takes at least 2 tokens");
     if (s->count > MOST_TOKENS || (size_t)s->count > fitting)
         return fail(job->err, PH_UNSUPPORTED,

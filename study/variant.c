@@ -128,7 +128,12 @@ static void consider_usual_yarn(Agreement *all, const Rotation *r, double log_th
     double log_factor = 10 * (r->amplitude - 1);
     for (int from = 0; from < r->dims / 2 && log_factor > 0.05; from++)
         for (int to = from + 1; to < r->dims; to++)
-            consider(all, (Fit){PH_ROPE_YARN, 1, {log_theta, log_factor, from, to - from}, {0, 10 * r->amplitude_error + 1e-6}}, r);
+            consider(all,
+                     (Fit){PH_ROPE_YARN,
+                           1,
+                           {log_theta, log_factor, from, to - from},
+                           {0, 10 * r->amplitude_error + 1e-6}},
+                     r);
 }
 
 static double agreed(const Agreement *all, int a) {
@@ -151,7 +156,7 @@ Variant identify_variant(const Rotation *r) {
     double log_theta = has_start ? -pairs * log(r->frequencies[1]) : all.best.p[LOG_THETA];
     if (!all.scalings) consider(&all, (Fit){PH_ROPE_LINEAR, 2, {9}}, r);
     if (!all.scalings && clear >= 4) consider_usual_yarn(&all, r, log_theta);
- if (!all.scalings && clear >= 4) consider_ramps(&all, r, log_theta, false);
+    if (!all.scalings && clear >= 4) consider_ramps(&all, r, log_theta, false);
     if (!all.scalings && clear >= 8) consider_ramps(&all, r, log_theta, true);
     if (!all.scalings) return (Variant){has_gaps ? NULL : "per_pair", NAN, NAN};
 

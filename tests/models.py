@@ -290,7 +290,8 @@ class Model:
     def bin(self, path, version=0, group=64):
         """In version 2 each group is stored exactly, under a scale that differs from its neighbours' where it can."""
         c, tied = self.config, CLASSIFIER not in self.weights
-        keys = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size max_position_embeddings"
+        keys = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+        keys += " vocab_size max_position_embeddings"
         sizes = [-c[key] if key == "vocab_size" and not (tied or version) else c[key] for key in keys.split()]
         data = (
             struct.pack("<4si7iBi", b"24ka", version, *sizes, tied, group).ljust(256, b"\0")

@@ -306,15 +306,7 @@ class Chat(Case):
         self.refused(["chat", DEMO, "--template", "haiku"], "haiku", status=2)
 
     def test_ctrl_c_stops_only_the_reply(self):
-        command = [
-            *RUN,
-            "chat",
-            str(Model().always_picks(A).bin(self.path())),
-            "--window",
-            "32",
-            "--max-new",
-            "2000000000",
-        ]
+        command = [*RUN, "chat", Model().always_picks(A).bin(self.path()), "--window=32", "--max-new=2000000000"]
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
         ) as process:
@@ -378,20 +370,8 @@ class Score(Case):
         self.assertEqual((result.returncode, list(folder.iterdir())), (1, []))
 
     def test_bench_reports_its_shape(self):
-        result = self.json(
-            "bench",
-            Model().folder(self.path()),
-            "--prompt",
-            8,
-            "--generate",
-            4,
-            "--depth",
-            5,
-            "--batch",
-            2,
-            "--repeat",
-            1,
-        )
+        sizes = "--prompt 8 --generate 4 --depth 5 --batch 2 --repeat 1".split()
+        result = self.json("bench", Model().folder(self.path()), *sizes)
         self.assertTrue(
             all(result[f"{stage}_{what}"] > 0 for stage in ("prefill", "decode") for what in ("tok_s", "share")), result
         )

@@ -18,18 +18,7 @@ FLOORS = [
     ["model.h", "rope.h"],
     ["base/", "kernels/", "rope.c"],
     ["formats/", "text/", "sampler.c"],
-    [
-        "engine.h",
-        "model.c",
-        "session.c",
-        "cache.c",
-        "tables.c",
-        "forward.c",
-        "project.c",
-        "attention.c",
-        "measure.c",
-        "tokenizer.c",
-    ],
+    "engine.h model.c session.c cache.c tables.c forward.c project.c attention.c measure.c tokenizer.c".split(),
     ["commands/", "study/"],
     ["run.c"],
 ]
@@ -84,24 +73,8 @@ class Structure(Case):
 
         declared = set(re.findall(r"\b(ph_\w+)\(", SOURCES["model.h"] + SOURCES["rope.h"])) - {"ph_observer"}
         self.assertEqual(symbols("-g", "--defined-only"), declared)
-        self.assertEqual(
-            symbols("-u")
-            & {
-                "stdout",
-                "stderr",
-                "printf",
-                "__printf_chk",
-                "puts",
-                "putchar",
-                "perror",
-                "write",
-                "exit",
-                "_exit",
-                "abort",
-                "__assert_fail",
-            },
-            set(),
-        )
+        banned = "stdout stderr printf __printf_chk puts putchar perror write exit _exit abort __assert_fail"
+        self.assertEqual(symbols("-u") & set(banned.split()), set())
 
 
 @on_linux

@@ -5,6 +5,7 @@ import math
 import random
 import re
 import shlex
+from itertools import chain
 
 from tests.cases import CASES, model_for
 from tests.models import Model, some_ids
@@ -213,9 +214,7 @@ class Inspect(Case):
                 self.assertEqual(shape, (6, 140, 140))
                 rows = [attention[(4 * 140 + i) * 140 :][:140] for i in range(140)]
                 one = [*command, "--layer", layer, "--head", 4]
-                self.assertLess(
-                    relative_error(sum(self.json(*one)["attention"], []), [x for row in rows for x in row]), 1e-12
-                )
+                self.assertLess(relative_error([*chain(*self.json(*one)["attention"])], [*chain(*rows)]), 1e-12)
 
                 repeats = [[j + 1 for j in range(i) if ids[j] == ids[i]] for i in range(140)]
                 for key, values in {

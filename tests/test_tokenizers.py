@@ -2,6 +2,7 @@
 
 import json
 import resource
+from itertools import pairwise
 
 from tests.models import PIECES, Model, tokenizer_bin, tokenizer_json
 from tests.support import OUTSIDE, ROOT, RUN, Case, commas, needs_outside_data, needs_plain_build
@@ -13,7 +14,7 @@ DATA = ROOT / "tests" / "data"
 def naive_ids(text):
     """Rescans every pair for each merge. In the test vocabulary a lower id scores higher."""
     symbols = list("▁" + text.replace(" ", "▁"))
-    while pairs := [(PIECES.index(a + b), i) for i, (a, b) in enumerate(zip(symbols, symbols[1:])) if a + b in PIECES]:
+    while pairs := [(PIECES.index(a + b), i) for i, (a, b) in enumerate(pairwise(symbols)) if a + b in PIECES]:
         token, i = min(pairs)
         symbols[i : i + 2] = [PIECES[token]]
     return [id for s in symbols for id in ([PIECES.index(s)] if s in PIECES else [3 + byte for byte in s.encode()])]

@@ -109,19 +109,17 @@ def make_seeds(target: str, scratch: Path) -> list[bytes]:
         return [write_npy(path, (2, 3), [1.0] * 6, kind, kind == "<f2").read_bytes() for kind in ("<f2", ">f4", "<f8")]
     if target == "json":
         return [
-            '\ufeff{"a": [1, -2.5e-3, true, null, NaN], "\\ud83e\\udded\\n": {"a": "e\u0301 한 we\'ll  12\u3000"}}'.encode()
+            '\ufeff{"a": [1, -2.5e-3, true, null, NaN], "\\ud83e\\udded\\n": '
+            '{"a": "e\u0301 한 we\'ll  12\u3000"}}'.encode()
         ]
     if target == "prompts":
         return [
-            b'{"prompt": "a b", "id": [1], "stop": ["a", "b"], "top_k": 3, "seed": 4}\r\n\n{"prompt": "", "max_new": 2, "temperature": 0}\n'
+            b'{"prompt": "a b", "id": [1], "stop": ["a", "b"], "top_k": 3, "seed": 4}\r\n\n'
+            b'{"prompt": "", "max_new": 2, "temperature": 0}\n'
         ]
-    return (
-        safetensors_seeds(scratch)
-        if target == "safetensors"
-        else gguf_seeds(scratch)
-        if target == "gguf"
-        else tokenizer_seeds()
-    )
+    if target == "safetensors":
+        return safetensors_seeds(scratch)
+    return gguf_seeds(scratch) if target == "gguf" else tokenizer_seeds()
 
 
 def fuzz(target: str, seconds: int, seed: int) -> bool:
@@ -160,20 +158,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     flags = "-O1 -g -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all"
-    subprocess.run(
-        [
-            "make",
-            "-s",
-            "CC=clang",
-            "OPENMP=0",
-            f"BUILD={BUILD}",
-            f"CFLAGS={flags}",
-            "KERNEL_CFLAGS=-fno-sanitize=undefined,fuzzer-no-link",
-            f"{BUILD}/fuzz",
-        ],
-        cwd=ROOT,
-        check=True,
-    )
+    command = f"make -s CC=clang OPENMP=0 BUILD={BUILD} KERNEL_CFLAGS=-fno-sanitize=undefined,fuzzer-no-link"
+    subprocess.run([*command.split(), f"CFLAGS={flags}", f"{BUILD}/fuzz"], cwd=ROOT, check=True)
     outcomes = [fuzz(target, args.seconds, args.seed) for target in args.targets]
     raise SystemExit(not all(outcomes))
 

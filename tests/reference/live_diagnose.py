@@ -119,7 +119,8 @@ class Diagnose(Case):
         return (
             unknown,
             wrong,
-            f"seed {seed} {truth} {stored} {angle_type}: {({key: found[key] for key in unknown + wrong if key != 'frequencies'}, unknown)}",
+            f"seed {seed} {truth} {stored} {angle_type}: "
+            f"{({key: found[key] for key in unknown + wrong if key != 'frequencies'}, unknown)}",
         )
 
     def test_200_random_configurations(self):

@@ -187,7 +187,8 @@ class Export(Exporting):
 
     def test_a_hub_name_in_little_memory(self):
         def peak(*arguments):
-            script = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss * 1024)"
+            script = "import os, sys; child = os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]);"
+            script += "print(os.wait4(child, 0)[2].ru_maxrss * 1024)"
             return int(call([sys.executable, "-c", script, *EXPORT, *arguments]).stdout.split()[-1])
 
         path = self.path("m.gguf")
@@ -201,22 +202,8 @@ class Export(Exporting):
 @unittest.skipUnless(shutil.which("llama-perplexity"), "llama.cpp's tools are not on PATH")
 class LlamaCpp(Exporting):
     def their_perplexity(self, model, text, context, *arguments):
-        result = self.succeed(
-            [
-                "llama-perplexity",
-                "-m",
-                model,
-                "-f",
-                self.file(text),
-                "-c",
-                context,
-                "--chunks",
-                2,
-                "--no-warmup",
-                "--no-escape",
-                *arguments,
-            ]
-        )
+        options = f"-c {context} --chunks 2 --no-warmup --no-escape".split()
+        result = self.succeed(["llama-perplexity", "-m", model, "-f", self.file(text), *options, *arguments])
         return float(re.search(rb"PPL = ([\d.]+)", result.stdout + result.stderr)[1])
 
     def our_perplexity(self, model, text, context, *arguments):
@@ -245,18 +232,7 @@ class LlamaCpp(Exporting):
 
     def test_it_reads_each_family_and_variant_as_we_meant(self):
         text = STORY.read_text()
-        for name in (
-            "llama",
-            "qwen2",
-            "qwen3",
-            "smollm3",
-            "phi3-partial",
-            "phi3-longrope",
-            "gemma3",
-            "linear",
-            "yarn",
-            "llama3",
-        ):
+        for name in "llama qwen2 qwen3 smollm3 phi3-partial phi3-longrope gemma3 linear yarn llama3".split():
             with self.subTest(name):
                 model = Model(
                     **{"hidden_size": 120, "num_attention_heads": 6, "head_dim": 20}

@@ -80,14 +80,8 @@ class SmolLM2(Case):
         self.assertGreater(max(head["previous"] for head in heads), 0.6)
 
         def rise(chosen):
-            result = self.json(
-                "score",
-                SMOLLM2,
-                "--ids",
-                ids,
-                "--silence",
-                ",".join(f"{head['layer']}.{head['head']}" for head in chosen),
-            )
+            silenced = ",".join(f"{head['layer']}.{head['head']}" for head in chosen)
+            result = self.json("score", SMOLLM2, "--ids", ids, "--silence", silenced)
             return result["loss"] - result["other_loss"]
 
         top, middle = rise(heads[:10]), rise(heads[130:140])

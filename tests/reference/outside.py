@@ -15,7 +15,8 @@ torch.set_grad_enabled(False)
 
 SMOLLM2 = ROOT / "downloads" / "SmolLM2-135M-Instruct"
 TOKENIZERS = ["gpt2", "smollm", "llama3", "qwen", "prepend", "metaspace", "gemma"]
-LLAMA3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+LLAMA3 += r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def real_text():
