@@ -24,12 +24,12 @@ OPENMP ?= $(shell echo 'int main(void){}' | $(CC) -fopenmp -include omp.h -x c -
 OPENMP_FLAG := $(if $(filter 0,$(OPENMP)),,-fopenmp)
 
 # Without contraction a * b + c rounds the same way in every copy of a loop, which "same bits" needs.
-LANGUAGE = -std=c11 -D_GNU_SOURCE -I. -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wno-missing-field-initializers
+LANGUAGE = -std=c11 -D_GNU_SOURCE -I. -ffp-contract=off -fno-math-errno -ftree-vectorize -Wall -Wextra -Wshadow -Wno-missing-field-initializers
 COMPILE = $(CC) $(LANGUAGE) $(OPENMP_FLAG) -fPIC -fvisibility=hidden $(CPPFLAGS) $(CFLAGS)
 LINK = $(CC) $(CFLAGS) $(LDFLAGS) $(OPENMP_FLAG)
 
 ISAS := $(if $(filter x86_64%,$(TARGET)),avx512 avx2) $(if $(filter aarch64% arm64%,$(TARGET)),neon) portable
-FLAGS_avx512 = -mavx512f -mavx512vl -mavx512bw -mavx512dq -mavx512vnni -mavx512bf16 -mfma
+FLAGS_avx512 = -mavx512f -mavx512vl -mavx512bw -mavx512dq -mavx512vnni -mavx512bf16 -mfma -mprfchw
 FLAGS_avx2 = -mavx2 -mfma -mf16c
 FLAGS_neon = -march=armv8.2-a+dotprod
 

@@ -10,21 +10,31 @@ INLINE vf load_cached(const uint8_t *p, size_t index, bool half) {
     return half ? load_halves(p + 2 * index) : load(p + 4 * index);
 }
 
+INLINE void add_row(vf sums[][2], const float *a, int n, const uint8_t *b, size_t index, int vectors,
+                    bool half) {
+    vf row[2];
+    UNROLL
+    for (int v = 0; v < vectors; v++) row[v] = load_cached(b, index + (size_t)v * LANES, half);
+    UNROLL
+    for (int i = 0; i < n; i++) UNROLL
+    for (int v = 0; v < vectors; v++) sums[i][v] = vfma(splat(a[(size_t)i * ROW]), row[v], sums[i][v]);
+}
+
 // out [n][vectors * LANES] = a [n][depth] times b [depth][vectors * LANES], whose rows are `stride` apart.
 INLINE void small_product(float *out, const float *a, int n, const uint8_t *b, size_t stride, int depth,
                           int vectors, bool half, Prefetch *next) {
     vf sums[QUERIES][2];
     UNROLL
     for (int i = 0; i < n; i++) sums[i][0] = sums[i][1] = splat(0);
-    for (size_t k = 0; k < (size_t)depth; k++) {
-        if (k % 4 == 0) prefetch(next, half ? 1 : 2);
-        vf column[2];
+    size_t k = 0;
+    for (; n <= 4 && k + 4 <= (size_t)depth; k += 4) { // few queries: bound by memory, and by the loop itself
+        prefetch(next, (4 * sizeof(vf) * (size_t)vectors / (half ? 2 : 1) + LINE - 1) / LINE);
         UNROLL
-        for (int v = 0; v < vectors; v++) column[v] = load_cached(b, k * stride + (size_t)v * LANES, half);
-        UNROLL
-        for (int i = 0; i < n; i++) UNROLL
-        for (int v = 0; v < vectors; v++)
-            sums[i][v] = vfma(splat(a[(size_t)i * ROW + k]), column[v], sums[i][v]);
+        for (size_t j = 0; j < 4; j++) add_row(sums, a + k + j, n, b, (k + j) * stride, vectors, half);
+    }
+    for (; k < (size_t)depth; k++) {
+        prefetch(next, half ? 1 : 2);
+        add_row(sums, a + k, n, b, k * stride, vectors, half);
     }
     UNROLL
     for (int i = 0; i < n; i++) UNROLL
@@ -139,7 +149,7 @@ INLINE void attend_some(const Query *queries, int n, Segment segment, float scal
 
     next = prefetch_start(ahead);
     for (int i = 0; i < n; i++)
-        prefetch(&next, 4), total[i] = weigh(&max[i], scores[i], &queries[i], from, to, scale);
+        prefetch(&next, 16), total[i] = weigh(&max[i], scores[i], &queries[i], from, to, scale);
     sum_values(rows[0], scores[0], n, segment, from, to, &next);
     for (int i = 0; i < n; i++) merge_sum(queries[i].result, max[i], total[i], rows[i], segment.head_dim);
 }

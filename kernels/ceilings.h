@@ -1,12 +1,12 @@
 // Loops that do nothing but read, or nothing but multiply: what no real kernel can beat.
 
 static uint32_t stream(Ahead memory, int streams) {
-    enum { DISTANCE = 4096 };
+    enum { DISTANCE = 1024 };
     size_t gap = memory.size / (size_t)streams / LINE * LINE;
     vu sum = {0};
     for (const uint8_t *p = memory.data; p < memory.data + gap; p += LINE)
         for (size_t s = 0; s < (size_t)streams; s++) {
-            __builtin_prefetch(p + s * gap + DISTANCE);
+            __builtin_prefetch(p + s * gap + DISTANCE, 0, 2);
             sum ^= (vu)load(p + s * gap);
         }
     return sum[0];

@@ -6,6 +6,32 @@
 
 enum { STRIP = GROUPS * LANES, LINE = 64 };
 
+// ---- Prefetching
+
+typedef struct {
+    const uint8_t *at, *end;
+} Prefetch;
+
+INLINE Prefetch prefetch_start(Ahead ahead) {
+    return (Prefetch){ahead.data, ahead.size ? ahead.data + ahead.size : ahead.data};
+}
+
+// Into the second-level cache, which can wait for more lines at once than the first.
+INLINE void prefetch(Prefetch *p, size_t lines) {
+    if (p->at >= p->end) return;
+    UNROLL
+    for (size_t i = 0; i < lines; i++) __builtin_prefetch(p->at + i * LINE, 0, 2);
+    p->at += lines * LINE;
+}
+
+INLINE void prefetch_rest(Prefetch *p) {
+    while (p->at < p->end) prefetch(p, 1);
+}
+
+// Other threads hold what is about to be overwritten, so it is asked for this many tokens early.
+enum { CLAIM_AHEAD = 8 };
+INLINE void claim(const void *p) { __builtin_prefetch(p, 1); }
+
 // ---- Packing the input
 
 INLINE void pack_bytes(Packet *packet, const vf x[TILE / LANES]) {
@@ -20,7 +46,7 @@ INLINE void pack_bytes(Packet *packet, const vf x[TILE / LANES]) {
     UNROLL
     for (int i = 0; i < TILE / LANES; i++) {
         vu q = (vu)(x[i] * inverse + ROUNDER) - ROUNDER_BITS;
-        vi8 bytes = __builtin_convertvector((vi)q, vi8);
+        vi8 bytes = to_bytes((vi)q);
         memcpy(packet->q + (size_t)i * LANES, &bytes, sizeof bytes);
         sums += q << i * LANES / 16 * 16;
     }
@@ -55,6 +81,7 @@ INLINE void pack_as(uint8_t *packed, Form form, int token, int count, const floa
         const uint8_t *words = form == FLOATS ? (uint8_t *)v : (uint8_t *)rounded;
         UNROLL
         for (int i = 0; i < TILE / step_columns(form); i++, packed += (size_t)count * size) {
+            if (token + CLAIM_AHEAD < count) claim(packed + CLAIM_AHEAD * size);
             if (form == BYTES)
                 pack_bytes((Packet *)packed, v);
             else
@@ -136,33 +163,12 @@ INLINE void add_bytes(vf (*sums)[TILE / LANES], const Step w[GROUPS], Type type,
 
 // ---- The loop
 
-// Asks for the next tile's weights a few lines at a time, in several streams at once.
-typedef struct {
-    const uint8_t *at, *end; // in the first stream
-    size_t gap;              // between streams
-} Prefetch;
-
-enum { STREAMS = 4 };
-
-INLINE void prefetch(Prefetch *p, int rounds) {
-    for (int i = 0; i < rounds && p->at < p->end; i++, p->at += LINE) UNROLL
-    for (size_t s = 0; s < STREAMS; s++) __builtin_prefetch(p->at + s * p->gap);
-}
-
-INLINE Prefetch prefetch_start(Ahead ahead) {
-    size_t gap = ahead.size / STREAMS;
-    return (Prefetch){ahead.data, gap ? ahead.data + gap : ahead.data, gap};
-}
-
 INLINE void add_step(vf (*sums)[TILE / LANES], const Step w[GROUPS], Type type, Form form, const uint8_t *x,
-                     int count, Prefetch *next, int rounds) {
+                     int count) {
     int t = 0;
-    for (; t + TOKENS <= count; t += TOKENS, x += TOKENS * step_bytes(form)) {
-        prefetch(next, rounds);
+    for (; t + TOKENS <= count; t += TOKENS, x += TOKENS * step_bytes(form))
         form == BYTES ? add_bytes(sums + t, w, type, (const Packet *)x, TOKENS)
                       : add_floats(sums + t, w, form, x, TOKENS);
-    }
-    if (t < count) prefetch(next, rounds);
     for (; t < count; t++, x += step_bytes(form))
         form == BYTES ? add_bytes(sums + t, w, type, (const Packet *)x, 1)
                       : add_floats(sums + t, w, form, x, 1);
@@ -170,23 +176,21 @@ INLINE void add_step(vf (*sums)[TILE / LANES], const Step w[GROUPS], Type type, 
 
 // Where a strip would reach outside the matrix, the `columns` at (row, column) are copied out first,
 // with zeros around them. Q8_RAGGED always goes this way, and arrives as f32.
-enum { EDGE_STRIDE = 256 };
+enum { COPY_STRIDE = 5 * LINE };
 
-static void copy_edge(uint8_t edge[STRIP][EDGE_STRIDE], const Matrix *matrix, int row, int column,
+static void copy_edge(uint8_t copy[STRIP][COPY_STRIDE], const Matrix *matrix, int row, int column,
                       int columns) {
     const Layout *layout = &LAYOUTS[matrix->type];
     size_t stride = row_bytes(matrix), offset = (size_t)(column / layout->columns) * (size_t)layout->bytes;
     if (columns > matrix->cols - column) columns = matrix->cols - column;
     size_t size = (size_t)(columns / layout->columns) * (size_t)layout->bytes;
     for (int r = 0; r < STRIP; r++) {
-        memset(edge[r], 0, 32);
-        if (row + r >= matrix->rows)
-            memset(edge[r], 0, EDGE_STRIDE);
-        else if (matrix->type != Q8_RAGGED)
-            memcpy(edge[r], matrix->data + (size_t)(row + r) * stride + offset, size);
-        else
-            for (int c = 0; c < columns; c++)
-                ((float *)edge[r])[c] = ragged_weight(matrix, row + r, column + c);
+        for (size_t at = 0; at < COPY_STRIDE; at += sizeof(vf)) store(copy[r] + at, splat(0));
+        if (row + r >= matrix->rows) continue;
+        if (matrix->type != Q8_RAGGED)
+            memcpy(copy[r], matrix->data + (size_t)(row + r) * stride + offset, size);
+        for (int c = 0; matrix->type == Q8_RAGGED && c < columns; c++)
+            ((float *)copy[r])[c] = ragged_weight(matrix, row + r, column + c);
     }
 }
 
@@ -198,49 +202,73 @@ static vf group_scales(const Matrix *matrix, int row, int column) {
     return scales;
 }
 
+// STRIP rows of one quantised block, or of up to TILE floats.
+typedef struct {
+    const uint8_t *data;
+    size_t stride;
+    int row, column, columns; // where it is in the matrix
+} Block;
+
+// Returns where the next block's input starts.
+INLINE const uint8_t *add_block(vf (*sums)[TILE / LANES], const Matrix *matrix, Type type, Block block,
+                                Form form, const uint8_t *x, int count, Prefetch *next) {
+    int per_step = has_blocks(type) ? TILE : step_columns(form);
+    size_t step_size = (size_t)(LAYOUTS[type].bytes * per_step / LAYOUTS[type].columns); // in one row
+    size_t x_stride = (size_t)count * step_bytes(form);
+    Shared shared[GROUPS];
+    for (unsigned s = 0; s * (unsigned)per_step < (unsigned)block.columns; s++) {
+        Step w[GROUPS];
+        UNROLL
+        for (size_t g = 0; g < GROUPS; g++) {
+            const uint8_t *p = block.data + g * LANES * block.stride;
+            prefetch(next, step_size * LANES / LINE + 1); // a little more than this step uses up
+            if (has_blocks(type))
+                unpack(&w[g], &shared[g], type, p, block.stride, s);
+            else
+                unpack_floats(&w[g], type, form, p + s * step_size, block.stride);
+            if (type == Q8_GROUPS)
+                w[g].scale[0] = group_scales(matrix, block.row + (int)g * LANES, block.column);
+            if (type == Q8_GROUPS && form == BYTES)
+                w[g].scale[0] = (vf)((vu)w[g].scale[0] & ~3u); // see scale_dot
+        }
+        if (!has_blocks(type) || form == BYTES) {
+            add_step(sums, w, type, form, x, count);
+            x += x_stride;
+            continue;
+        }
+        for (int part = 0; part < TILE / 8; part++, x += x_stride) { // --precise: four steps of floats
+            Step exact[GROUPS];
+            UNROLL
+            for (int g = 0; g < GROUPS; g++) UNROLL
+            for (int j = 0; j < 8; j++) exact[g].q[j] = (vu)widen_column(&w[g], type, 8 * part + j);
+            add_step(sums, exact, type, form, x, count);
+        }
+    }
+    return x;
+}
+
 INLINE void multiply_strip(vf (*sums)[TILE / LANES], const Matrix *matrix, Type type, int row, Form form,
                            const uint8_t *x, int count, Prefetch *next) {
-    int columns = has_blocks(type) ? LAYOUTS[type].columns : step_columns(form); // read at a time
-    size_t bytes = (size_t)(columns / LAYOUTS[type].columns) * (size_t)LAYOUTS[type].bytes;
-    int inside = type == Q8_RAGGED || row + STRIP > matrix->rows ? 0 : matrix->cols - columns + 1;
-    int lines = (int)bytes * STRIP * step_columns(form) / columns / LINE + 1; // that one step uses up
-    int rounds = (lines - 1) / (STREAMS * ((count + TOKENS - 1) / TOKENS)) + 1;
-    size_t matrix_stride = row_bytes(matrix), x_stride = (size_t)count * step_bytes(form);
-    const uint8_t *weights = matrix->data + (size_t)row * matrix_stride;
+    int columns = has_blocks(type) ? LAYOUTS[type].columns : TILE, cols = matrix->cols;
+    size_t bytes = (size_t)(columns / LAYOUTS[type].columns) * (size_t)LAYOUTS[type].bytes,
+           stride = row_bytes(matrix);
+    bool is_inside = type != Q8_RAGGED && row + STRIP <= matrix->rows;
+    // Rows a multiple of 2 KiB apart push each other out of the cache, so their lines are copied whole.
+    bool is_crowded = is_float(type) && stride % 2048 == 0;
+    const uint8_t *weights = matrix->data + (size_t)row * stride;
 
-    for (int c = 0, cols = matrix->cols; c < cols; c += columns, weights += bytes) {
-        _Alignas(LINE) uint8_t edge[STRIP][EDGE_STRIDE];
-        if (c >= inside) copy_edge(edge, matrix, row, c, columns);
-        const uint8_t *p = c < inside ? weights : edge[0];
-        size_t stride = c < inside ? matrix_stride : EDGE_STRIDE;
-
-        Shared shared[GROUPS];
-        for (unsigned s = 0; s < (has_blocks(type) ? (unsigned)columns / TILE : 1); s++) {
-            Step w[GROUPS];
-            UNROLL
-            for (size_t g = 0; g < GROUPS; g++) {
-                if (has_blocks(type))
-                    unpack(&w[g], &shared[g], type, p + g * LANES * stride, stride, s);
-                else
-                    unpack_floats(&w[g], type == Q8_RAGGED ? F32 : type, form, p + g * LANES * stride,
-                                  stride);
-                if (type == Q8_GROUPS) w[g].scale[0] = group_scales(matrix, row + (int)g * LANES, c);
-                if (type == Q8_GROUPS && form == BYTES)
-                    w[g].scale[0] = (vf)((vu)w[g].scale[0] & ~3u); // see scale_dot
-            }
-            if (!has_blocks(type) || form == BYTES) {
-                add_step(sums, w, type, form, x, count, next, rounds);
-                x += x_stride;
-                continue;
-            }
-            for (int part = 0; part < TILE / 8; part++, x += x_stride) { // --precise: four steps of floats
-                Step exact[GROUPS];
-                UNROLL
-                for (int g = 0; g < GROUPS; g++) UNROLL
-                for (int j = 0; j < 8; j++) exact[g].q[j] = (vu)widen_column(&w[g], type, 8 * part + j);
-                add_step(sums, exact, type, form, x, count, next, rounds);
-            }
-        }
+    for (int c = 0; c < cols; c += columns, weights += bytes) {
+        _Alignas(LINE) uint8_t copy[STRIP][COPY_STRIDE];
+        Block block = {copy[0], COPY_STRIDE, row, c,
+                       has_blocks(type) || c + columns <= cols ? columns : cols - c};
+        if (!is_inside || c + columns > cols)
+            copy_edge(copy, matrix, row, c, columns);
+        else if (is_crowded)
+            for (size_t r = 0; r < STRIP; r++) UNROLL
+        for (size_t at = 0; at < bytes; at += sizeof(vf))
+            store(copy[r] + at, load(weights + r * stride + at));
+        else block.data = weights, block.stride = stride;
+        x = add_block(sums, matrix, type == Q8_RAGGED ? F32 : type, block, form, x, count, next);
     }
 }
 
@@ -260,6 +288,7 @@ INLINE void multiply_as(float *out, const Matrix *matrix, Type type, int first, 
             multiply_strip(sums, matrix, type, first + r, form, x, count, &next);
         }
     }
+    prefetch_rest(&next);
 }
 
 // One function for each case, so that each gets the registers to itself.

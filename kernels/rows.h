@@ -11,6 +11,7 @@ static void add_bias(float *tile, const float *bias, int count, int width) {
 static void put(float *out, size_t stride, const float *tile, int count, int width, bool add) {
     for (int t = 0; t < count; t++, out += stride, tile += TILE)
         for (int c = 0; c < width; c += LANES) {
+            if (t + CLAIM_AHEAD < count) claim(out + CLAIM_AHEAD * stride + c);
             vf x = load_some(tile + c, width - c, 0);
             store_some(out + c, add ? x + load_some(out + c, width - c, 0) : x, width - c);
         }
@@ -86,7 +87,7 @@ static void quantize(uint8_t *out, Type type, const float *x, int cols) {
             vf v = load(x + i * LANES) * inverse;
             v = type == Q8_0 ? v + choose(v < 0, splat(-0.49999997f), splat(0.49999997f))
                              : smaller(splat(15), v + 8.5f);
-            levels[i] = __builtin_convertvector(__builtin_convertvector(v, vi), vi8);
+            levels[i] = to_bytes(__builtin_convertvector(v, vi));
         }
         const uint8_t *q = (const uint8_t *)levels;
         if (type == Q8_0) memcpy(out + 2, q, TILE);

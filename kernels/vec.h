@@ -69,6 +69,9 @@ INLINE vf load(const void *p) {
 
 INLINE void store(void *p, vf x) { memcpy(p, &x, sizeof x); }
 
+// In two steps, because gcc does a single one lane by lane.
+INLINE vi8 to_bytes(vi x) { return __builtin_convertvector(__builtin_convertvector(x, vu16), vi8); }
+
 // Every lane gets the 32 bits at p.
 INLINE vu splat_word(const void *p) {
     uint32_t word;

@@ -23,10 +23,9 @@ INLINE void load_rows(vu w[4], const uint8_t *p, size_t stride) {
     __m512i rows[4]; // rows[i] holds rows i, i + 4, i + 8 and i + 12
     UNROLL
     for (size_t i = 0; i < 4; i++, p += stride) {
-        rows[i] = _mm512_castsi128_si512(_mm_loadu_si128((const void *)p));
-        rows[i] = _mm512_inserti32x4(rows[i], _mm_loadu_si128((const void *)(p + 4 * stride)), 1);
-        rows[i] = _mm512_inserti32x4(rows[i], _mm_loadu_si128((const void *)(p + 8 * stride)), 2);
-        rows[i] = _mm512_inserti32x4(rows[i], _mm_loadu_si128((const void *)(p + 12 * stride)), 3);
+        __m256i low = _mm256_loadu2_m128i((const void *)(p + 4 * stride), (const void *)p);
+        __m256i high = _mm256_loadu2_m128i((const void *)(p + 12 * stride), (const void *)(p + 8 * stride));
+        rows[i] = _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
     }
     __m512i a = _mm512_unpacklo_epi32(rows[0], rows[1]), b = _mm512_unpacklo_epi32(rows[2], rows[3]);
     __m512i c = _mm512_unpackhi_epi32(rows[0], rows[1]), d = _mm512_unpackhi_epi32(rows[2], rows[3]);
