@@ -15,7 +15,7 @@ static Range share_of(const Worker *w, const Projection *projection) {
     return (Range){share.from * unit, share.to * unit};
 }
 
-static Tile tile_at(const Projection *projection, int index) {
+static inline Tile tile_at(const Projection *projection, int index) {
     int part = is_gated(projection) ? index % 2 : 0,
         first = (is_gated(projection) ? index / 2 : index) * TILE;
     for (; first >= projection->parts[part].matrix.rows; part++)
@@ -27,19 +27,20 @@ static Tile tile_at(const Projection *projection, int index) {
 static Ahead weights_after(const Worker *w, const Projection *projection, int index, Range share) {
     if (++index == share.to) projection = projection->next, index = share_of(w, projection).from;
     Tile tile = tile_at(projection, index);
-    const Matrix *matrix = &projection->parts[tile.part].matrix;
-    return (Ahead){matrix->data + (size_t)tile.first * row_bytes(matrix),
-                   (size_t)tile.width * row_bytes(matrix)};
+    const Part *part = &projection->parts[tile.part];
+    return (Ahead){part->matrix.data + (size_t)tile.first * row_bytes(&part->matrix),
+                   (size_t)tile.width * row_bytes(&part->matrix)};
 }
 
 // Returns the results [in.count][TILE].
-static float *multiply_tile(Worker *w, const Projection *projection, int index, Range share, Input in) {
+static inline float *multiply_tile(Worker *w, const Projection *projection, int index, Range share,
+                                   Input in) {
     Tile tile = tile_at(projection, index);
     const Part *part = &projection->parts[tile.part];
     Form form = w->session->forms[part->matrix.type];
-    float *sums =
-        w->kernels->multiply(w->sums[is_gated(projection) && index % 2], &part->matrix, tile.first, form,
-                             in.packed[form], in.count, weights_after(w, projection, index, share));
+    Ahead ahead = weights_after(w, projection, index, share);
+    float *sums = w->kernels->multiply(w->sums[is_gated(projection) && index % 2], &part->matrix, tile.first,
+                                       form, in.packed[form], in.count, &ahead);
     if (part->bias) w->kernels->add_bias(sums, part->bias + tile.first, in.count, tile.width);
     return sums;
 }

@@ -84,7 +84,7 @@ typedef struct {
     // Multiplies TILE rows, from `first` on, by every token. Returns the results [count][TILE],
     // which lie in `sums` [count][TILE]; past the matrix's last row they mean nothing.
     float *(*multiply)(float *sums, const Matrix *matrix, int first, Form form, const uint8_t *packed,
-                       int count, Ahead ahead);
+                       int count, const Ahead *ahead);
 
     void (*widen)(float *out, const Matrix *matrix, int row);
     void (*quantize)(uint8_t *out, Type type, const float *x, int cols); // to Q8_0 or Q4_0

@@ -62,7 +62,7 @@ typedef struct {
 
 static inline size_t row_bytes(const Matrix *matrix) {
     const Layout *layout = &LAYOUTS[matrix->type];
-    return (size_t)(matrix->cols / layout->columns) * (size_t)layout->bytes;
+    return (size_t)(matrix->cols >> __builtin_ctz((unsigned)layout->columns)) * (size_t)layout->bytes;
 }
 
 static inline size_t matrix_bytes(const Matrix *matrix) { return (size_t)matrix->rows * row_bytes(matrix); }

@@ -292,11 +292,12 @@ INLINE void multiply_as(float *out, const Matrix *matrix, Type type, int first, 
 }
 
 // One function for each case, so that each gets the registers to itself.
-typedef void Product(float *out, const Matrix *matrix, int first, const uint8_t *x, int count, Ahead ahead);
+typedef void Product(float *out, const Matrix *matrix, int first, const uint8_t *x, int count,
+                     const Ahead *ahead);
 #define PRODUCT(name, type, form)                                                                            \
     static void name(float *out, const Matrix *matrix, int first, const uint8_t *x, int count,               \
-                     Ahead ahead) {                                                                          \
-        multiply_as(out, matrix, type, first, form, x, count, ahead);                                        \
+                     const Ahead *ahead) {                                                                   \
+        multiply_as(out, matrix, type, first, form, x, count, *ahead);                                       \
     }
 PRODUCT(by_f32, F32, FLOATS)
 PRODUCT(by_f16, F16, FLOATS)
@@ -315,7 +316,7 @@ PRODUCT(by_q8_groups, Q8_GROUPS, BYTES)
 PRODUCT(by_widening, matrix->type, FLOATS)
 
 static float *multiply(float *sums, const Matrix *matrix, int first, Form form, const uint8_t *packed,
-                       int count, Ahead ahead) {
+                       int count, const Ahead *ahead) {
     static Product *const PRODUCTS[TYPES] = {by_f32,  by_f16,  by_bf16,      by_q8_0,    by_q4_0,
                                              by_q4_1, by_q5_0, by_q5_1,      by_iq4_nl,  by_q4_k,
                                              by_q5_k, by_q6_k, by_q8_groups, by_widening};
