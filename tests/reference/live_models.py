@@ -84,7 +84,10 @@ class SmolLM2(Case):
             result = self.json("score", SMOLLM2, "--ids", ids, "--silence", silenced)
             return result["loss"] - result["other_loss"]
 
-        top, middle = rise(heads[:10]), rise(heads[130:140])
+        others = []  # as many, in the same layers, that do the least induction
+        for chosen in heads[:10]:
+            others.append(next(head for head in heads[::-1] if head["layer"] == chosen["layer"] and head not in others))
+        top, middle = rise(heads[:10]), rise(others)
         print(f"[silencing ten induction heads {top:+.2f} nats, ten others {middle:+.2f}] ", end="")
         self.assertGreater(top, max(0.3, 2 * middle))
 
