@@ -89,7 +89,7 @@ class Race:
             options = f"-c 2048 -npp 1 -ntg {cell.generate} -npl {cell.batch},{cell.batch}"
             options += f" -fa {'on' if attention else 'off'}" + " -rtr" * repack
             table = output(self.peers[name] / "llama-batched-bench", *common, *options.split())
-            return number(rf"\|\s+{cell.batch} \|(?:[^|\n]*\|){{4}}\s*([\d.]+)", table)
+            return float([line for line in table.splitlines() if re.match(r"\| +1 \|", line)][-1].split("|")[8])  # S_TG
         options = f"-p {cell.prompt} -r {repeat} -fa {attention} -o json" + " -rtr 1" * repack
         if cell.depth and name == "ik_llama.cpp":
             options += f" -n 0 -gp {cell.depth},{cell.generate}"

@@ -16,11 +16,16 @@ INLINE Prefetch prefetch_start(Ahead ahead) {
     return (Prefetch){ahead.data, ahead.size ? ahead.data + ahead.size : ahead.data};
 }
 
-// Into the second-level cache, which can wait for more lines at once than the first.
+// Into the second-level cache, which can wait for more lines at once than the first. A busy processor
+// drops such requests, so each line is asked for twice: once LEAD bytes early, and then in its turn.
 INLINE void prefetch(Prefetch *p, size_t lines) {
+    enum { LEAD = 8192 };
     if (p->at >= p->end) return;
     UNROLL
-    for (size_t i = 0; i < lines; i++) __builtin_prefetch(p->at + i * LINE, 0, 2);
+    for (size_t i = 0; i < lines; i++) {
+        __builtin_prefetch(p->at + i * LINE + LEAD, 0, 2);
+        __builtin_prefetch(p->at + i * LINE, 0, 2);
+    }
     p->at += lines * LINE;
 }
 
@@ -176,7 +181,7 @@ INLINE void add_step(vf (*sums)[TILE / LANES], const Step w[GROUPS], Type type, 
 
 // Where a strip would reach outside the matrix, the `columns` at (row, column) are copied out first,
 // with zeros around them. Q8_RAGGED always goes this way, and arrives as f32.
-enum { COPY_STRIDE = 5 * LINE };
+enum { FLOAT_BLOCK = 4 * LINE, COPY_STRIDE = FLOAT_BLOCK + LINE };
 
 static void copy_edge(uint8_t copy[STRIP][COPY_STRIDE], const Matrix *matrix, int row, int column,
                       int columns) {
@@ -202,7 +207,7 @@ static vf group_scales(const Matrix *matrix, int row, int column) {
     return scales;
 }
 
-// STRIP rows of one quantised block, or of up to TILE floats.
+// STRIP rows of one quantised block, or of up to FLOAT_BLOCK bytes of floats.
 typedef struct {
     const uint8_t *data;
     size_t stride;
@@ -249,7 +254,9 @@ INLINE const uint8_t *add_block(vf (*sums)[TILE / LANES], const Matrix *matrix, 
 
 INLINE void multiply_strip(vf (*sums)[TILE / LANES], const Matrix *matrix, Type type, int row, Form form,
                            const uint8_t *x, int count, Prefetch *next) {
-    int columns = has_blocks(type) ? LAYOUTS[type].columns : TILE, cols = matrix->cols;
+    int columns = has_blocks(type) ? LAYOUTS[type].columns
+                                   : FLOAT_BLOCK / (type == Q8_RAGGED ? 4 : LAYOUTS[type].bytes),
+        cols = matrix->cols;
     size_t bytes = (size_t)(columns / LAYOUTS[type].columns) * (size_t)LAYOUTS[type].bytes,
            stride = row_bytes(matrix);
     bool is_inside = type != Q8_RAGGED && row + STRIP <= matrix->rows;
@@ -261,7 +268,7 @@ INLINE void multiply_strip(vf (*sums)[TILE / LANES], const Matrix *matrix, Type 
         _Alignas(LINE) uint8_t copy[STRIP][COPY_STRIDE];
         Block block = {copy[0], COPY_STRIDE, row, c,
                        has_blocks(type) || c + columns <= cols ? columns : cols - c};
-        if (!is_inside || c + columns > cols)
+        if (!is_inside || block.columns % step_columns(form))
             copy_edge(copy, matrix, row, c, columns);
         else if (is_crowded)
             for (size_t r = 0; r < STRIP; r++) UNROLL
