@@ -106,8 +106,8 @@ static void for_each_group(Worker *w, int l, const Batch *rows, void (*step)(Wor
     Group g = {.layer = l, .n_queries = c->n_heads / c->n_kv_heads, .head_dim = (size_t)c->head_dim};
     Range share = team_share(w->member, rows->count * c->n_kv_heads);
     for (int i = share.from; i < share.to; i++) {
-        size_t k = (size_t)i * g.head_dim, q = k * (size_t)g.n_queries;
-        g.row = i / c->n_kv_heads, g.kv_head = i % c->n_kv_heads;
+        g.kv_head = i / rows->count, g.row = i % rows->count; // neighbouring rows share lines of the cache
+        size_t k = (size_t)(g.row * c->n_kv_heads + g.kv_head) * g.head_dim, q = k * (size_t)g.n_queries;
         g.q = a->q + q, g.sink_q = a->sink_q + q, g.k = a->k + k, g.v = a->v + k;
         step(w, &g);
     }
