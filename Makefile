@@ -101,7 +101,7 @@ ENVIRONMENT ?= build/python
 $(ENVIRONMENT)/ready: tests/reference/requirements.txt
 	tools/make_environment.sh $(ENVIRONMENT) && touch $@
 
-test-reference: all shared download $(ENVIRONMENT)/ready
+test-reference: all shared $(BUILD)/unit download $(ENVIRONMENT)/ready
 	PHASOR_RUN=$(OUT)/run PHASOR_BUILD=$(BUILD) PATH="$(abspath $(ENVIRONMENT))/bin:$$PATH" python -m tests --reference $(TESTS)
 
 # tools/fuzz.py builds this, with clang and the flags that libFuzzer needs.

@@ -1,7 +1,6 @@
 """export.py, and GGUF files against llama.cpp."""
 
 import math
-import re
 import resource
 import shutil
 import sys
@@ -199,36 +198,57 @@ class Export(Exporting):
         self.assertLess(relative_error(self.logits(path, ids), self.logits(SMOLLM2, ids, "--precise")), 1e-4)
 
 
+def divergence(p, q):
+    """KL from log-probabilities, in a form whose terms are never negative, so that tiny ones may be left out."""
+    return float(np.sum(np.exp(p) * (np.expm1(q - p) - (q - p)), dtype=np.float64))
+
+
+def perplexity_ratio(p, q, targets):
+    return math.exp(np.nanmean(q[range(len(q)), targets] - p[range(len(p)), targets]))
+
+
 @unittest.skipUnless(shutil.which("llama-perplexity"), "llama.cpp's tools are not on PATH")
 class LlamaCpp(Exporting):
-    def their_perplexity(self, model, text, context, *arguments):
-        options = f"-c {context} --chunks 2 --no-warmup --no-escape".split()
-        result = self.succeed(["llama-perplexity", "-m", model, "-f", self.file(text), *options, *arguments])
-        return float(re.search(rb"PPL = ([\d.]+)", result.stdout + result.stderr)[1])
+    """llama.cpp scores only the second half of each chunk, and starts each with the BOS if there is one."""
 
-    def our_perplexity(self, model, text, context, *arguments):
-        """As llama.cpp does it: each chunk starts with the BOS if there is one, and only its second half counts."""
-        tokens, bos, losses = self.ids(model, text), self.ids(model, ""), []
-        for ids in tokens[:context], bos + tokens[context + len(bos) : 2 * context]:
+    def theirs(self, model, text, context, chunks, *arguments):
+        """Log-probabilities [tokens, vocab]; NaN for those too small for its file."""
+        options, path = f"-c {context} --chunks {chunks} --no-warmup --no-escape".split(), self.folder / "saved"
+        self.succeed(
+            ["llama-perplexity", "-m", model, "-f", self.file(text), "--kl-divergence-base", path, *options, *arguments]
+        )
+        vocab = np.fromfile(path, "i4", 1, offset=12)[0]
+        rows = np.fromfile(path, f"f4, f4, ({vocab},)u2", offset=20 + 4 * context * chunks)
+        return np.where(rows["f2"], rows["f2"] * rows["f0"][:, None] + rows["f1"][:, None], np.nan)
+
+    def ours(self, model, text, context, chunks, *arguments):
+        """Log-probabilities, and the tokens that they predict."""
+        tokens, bos, rows, targets = self.ids(model, text), self.ids(model, ""), [], []
+        for start in range(0, chunks * context, context):
+            ids = bos + tokens[start + len(bos) : start + context]
             logits = torch.tensor(np.frombuffer(self.logits(model, ids, *arguments), np.float32)).reshape(context, -1)
-            losses.append(
-                torch.nn.functional.cross_entropy(logits[context // 2 : -1], torch.tensor(ids[context // 2 + 1 :]))
-            )
-        return math.exp(sum(losses) / 2)
+            rows.append(logits[context // 2 : -1].log_softmax(1).numpy())
+            targets += ids[context // 2 + 1 :]
+        return np.concatenate(rows), targets
 
     def test_smollm2_as_exported_and_as_llama_cpp_quantizes_it(self):
-        source, text = self.export(SMOLLM2, "m.gguf", "--type=f16"), real_text()[:8000]
+        source, text = self.export(SMOLLM2, "m.gguf", "--type=f16"), real_text()[:40000]
         for type in "F16", "Q8_0", "Q4_0", "Q4_K_M":
-            self.succeed(["llama-quantize", source, path := self.path(), type])
-            path = source if type == "F16" else path
-            theirs, ours, precise = (
-                self.their_perplexity(path, text, 512),
-                self.our_perplexity(path, text, 512),
-                self.our_perplexity(path, text, 512, "--precise"),
-            )
-            print(f"[{type}: llama.cpp {theirs:.3f}, default {ours:.3f}, precise {precise:.3f}] ", end="")
-            self.assertAlmostEqual(ours / theirs, 1, delta=0.005)
-            self.assertAlmostEqual(ours / precise, 1, delta=0.005)
+            path = source if type == "F16" else self.path()
+            if type != "F16":
+                self.succeed(["llama-quantize", source, path, type])
+            (default, targets), (precise, _) = self.ours(path, text, 512, 8), self.ours(path, text, 512, 8, "--precise")
+            ratios = [perplexity_ratio(default, other, targets) for other in (self.theirs(path, text, 512, 8), precise)]
+
+            # It widens the weights for a large batch. A small one takes the path that it generates text on.
+            theirs = self.theirs(path, text, 512, 2, "-ub", 16)
+            kept, truth = ~np.isnan(theirs), precise[: len(theirs)]
+            kl = [divergence(truth[kept], rows[: len(truth)][kept]) / len(truth) for rows in (default, theirs)]
+            print(f"\n{type}: perplexity {ratios[0]:.4f} of llama.cpp's and {ratios[1]:.4f} of --precise;", end=" ")
+            print(f"KL from --precise {kl[0]:.1e}, llama.cpp's {kl[1]:.1e}")
+            with self.subTest(type):
+                self.assertLess(max(abs(ratio - 1) for ratio in ratios), 0.005)
+                self.assertLess(kl[0], 1.25 * kl[1])
 
     def test_it_reads_each_family_and_variant_as_we_meant(self):
         text = STORY.read_text()
@@ -240,8 +260,5 @@ class LlamaCpp(Exporting):
                     | {"max_position_embeddings": 256}
                 )
                 path = self.export(model.folder(self.path()), "m.gguf")
-                self.assertAlmostEqual(
-                    self.our_perplexity(path, text, 256) / self.their_perplexity(path, text, 256, "-fa", "off"),
-                    1,
-                    delta=0.005,
-                )
+                (ours, targets), theirs = self.ours(path, text, 256, 2), self.theirs(path, text, 256, 2, "-fa", "off")
+                self.assertAlmostEqual(perplexity_ratio(ours, theirs, targets), 1, delta=0.005)

@@ -53,7 +53,7 @@ static void check_large_products(const Kernels *k, Type type) {
         uint8_t *packed = scratch(COLS / TILE, sizeof(Packet));
         k->pack(packed, BYTES, 0, 1, x, COLS);
         const float *sums =
-            k->multiply(scratch(TILE, sizeof(float)), &matrix, 0, BYTES, packed, 1, (Ahead){0});
+            k->multiply(scratch(TILE, sizeof(float)), &matrix, 0, BYTES, packed, 1, &(Ahead){0});
         EXPECT(size > 0);
         for (int r = 0; r < TILE; r++) EXPECT_NEAR(sums[r], want, 1e-6 * size);
     }
