@@ -11,21 +11,16 @@
 
 // The generation loop. The first pass takes the whole prompt; each later one takes the token that
 // was just sampled, and perhaps a few guesses at what comes next.
-bool write_reply(Reply *reply, float *logits, const volatile int *interrupted) {
+static bool write_reply(Reply *reply, float *logits) {
     const Job *job = reply->job;
     Buffer rows = {0};
     bool ok = true;
-    while (ok && !reply->stop_reason) {
-        rows.size = 0;
-        ok = reply_add_rows(reply, &rows) &&
-             ph_eval(logits, job->session, rows.data, (int)(rows.size / sizeof(ph_row)), job->err) &&
-             reply_accept(reply, logits);
-        if (interrupted && *interrupted && !reply->stop_reason) reply->stop_reason = "interrupted";
-        if (ok && !job->options.json) {
-            if (reply->n_passes == 1) echo_prompt(job); // not before it is known to run
-            print_text(reply_take(reply));
-            ok = flush_output(job->err);
-        }
+    for (; ok && !reply->stop_reason; rows.size = 0) {
+        ok = reply_add_rows(reply, &rows) &&                                          // tokens in,
+             ph_eval(logits, job->session, rows.data, count_rows(&rows), job->err) && // logits out,
+             reply_accept(reply, logits);                 // and a token is sampled
+        if (ok && reply->n_passes == 1) echo_prompt(job); // not before it is known to run
+        ok = ok && reply_print_new(reply);
     }
     free(rows.data);
     return ok;
@@ -53,10 +48,9 @@ static bool generate(Job *job) {
 
     Reply reply;
     double start = now();
-    bool ok =
-        reply_start(&reply, job, o, sequence, job->ids, job->n_ids, 0) && write_reply(&reply, logits, NULL);
+    bool ok = reply_start(&reply, job, o, sequence, job->ids, job->n_ids, 0) && write_reply(&reply, logits);
     if (ok && o->json) putchar('{'), reply_print_json(&reply), putchar('}');
-    if (ok && !o->json && !reply.n_passes) echo_prompt(job);
+    if (ok && !reply.n_passes) echo_prompt(job);
     ok = ok && (putchar('\n'), flush_output(job->err));
     if (ok) report(&reply, now() - start);
     reply_close(&reply);

@@ -33,6 +33,25 @@ static int reusable(const Chat *chat, const int32_t *ids, int count) {
     return ph_sequence_can_resume(chat->sequence, same) ? same : 0;
 }
 
+// run.c's loop, which Ctrl-C may end.
+static bool speak(Reply *reply, float *logits) {
+    const Job *job = reply->job;
+    Buffer rows = {0};
+    bool ok = true;
+    interrupted = 0;
+    signal(SIGINT, on_interrupt);
+    for (; ok && !reply->stop_reason; rows.size = 0) {
+        ok = reply_add_rows(reply, &rows) &&
+             ph_eval(logits, job->session, rows.data, count_rows(&rows), job->err) &&
+             reply_accept(reply, logits);
+        if (interrupted && !reply->stop_reason) reply->stop_reason = "interrupted";
+        ok = ok && reply_print_new(reply);
+    }
+    signal(SIGINT, SIG_DFL);
+    free(rows.data);
+    return ok;
+}
+
 static bool answer(Chat *chat, Span question) {
     Job *job = chat->job;
     size_t count;
@@ -44,11 +63,8 @@ static bool answer(Chat *chat, Span question) {
 
     Reply reply;
     int n_cached = reusable(chat, ids, (int)count);
-    interrupted = 0;
-    signal(SIGINT, on_interrupt);
     bool ok = reply_start(&reply, job, &job->options, chat->sequence, ids, (int)count, n_cached) &&
-              write_reply(&reply, chat->logits, &interrupted);
-    signal(SIGINT, SIG_DFL);
+              speak(&reply, chat->logits);
     if (ok && job->options.json) {
         putchar('{'), reply_print_json(&reply);
         printf(", \"cached_tokens\": %d, \"prompt_ids\": ", n_cached),

@@ -111,8 +111,7 @@ static bool run_pass(Batch *b, float *logits) {
     for (int i = 0; i < b->n_running; i++)
         if (!b->running[i]->reply.stop_reason && !reply_add_rows(&b->running[i]->reply, &b->rows))
             return false;
-    if (!ph_eval(logits, job->session, b->rows.data, (int)(b->rows.size / sizeof(ph_row)), job->err))
-        return false;
+    if (!ph_eval(logits, job->session, b->rows.data, count_rows(&b->rows), job->err)) return false;
 
     int kept = 0;
     for (int i = 0; i < b->n_running; i++) {

@@ -149,25 +149,27 @@ bool reply_accept(Reply *reply, const float *logits) {
 // A stream that nobody will ask for again need not grow.
 static void drop_the_past(Reply *reply) {
     size_t kept = KEPT_TOKENS * sizeof(int32_t);
-    if (reply->options.command == CHAT || reply->tokens.size < 2 * kept || !reply->n_taken) return;
+    if (reply->options.command == CHAT || reply->tokens.size < 2 * kept || !reply->n_printed) return;
     memmove(reply->tokens.data, (char *)reply->tokens.data + reply->tokens.size - kept, kept);
     reply->n_dropped += (int)((reply->tokens.size - kept) / sizeof(int32_t));
     reply->tokens.size = kept;
-    reply->text.size -= reply->n_taken;
-    memmove(reply->text.data, (char *)reply->text.data + reply->n_taken, reply->text.size);
-    reply->n_taken = 0;
+    reply->text.size -= reply->n_printed;
+    memmove(reply->text.data, (char *)reply->text.data + reply->n_printed, reply->text.size);
+    reply->n_printed = 0;
 }
 
-Span reply_take(Reply *reply) {
+bool reply_print_new(Reply *reply) {
+    if (reply->options.json) return true;
     drop_the_past(reply);
     Span text = text_of(&reply->text);
-    size_t from = reply->n_taken, to = text.size;
+    size_t from = reply->n_printed, to = text.size;
     for (int i = 0; i < reply->options.stops.count && !reply->stop_reason; i++)
         for (size_t at = from; at < to; at++)
             if (strncmp(reply->options.stops.items[i], text.data + at, text.size - at) == 0 && text.data[at])
                 to = at;
-    reply->n_taken = to;
-    return (Span){text.data + from, to - from};
+    reply->n_printed = to;
+    print_text((Span){text.data + from, to - from});
+    return flush_output(reply->job->err);
 }
 
 void reply_print_json(const Reply *reply) {
@@ -182,7 +184,7 @@ void reply_print_json(const Reply *reply) {
 }
 
 void echo_prompt(const Job *job) {
-    if (job->options.no_echo || job->options.command == CHAT) return;
+    if (job->options.no_echo || job->options.json) return;
     print_text(text_of(&job->text));
     ph_decoder decoder = {.tokenizer = job->tokenizer, .show_special = job->options.special};
     for (int i = 0; job->options.ids && i < job->n_ids; i++) {

@@ -24,7 +24,7 @@ typedef struct {
     int32_t draft[MAX_DRAFT];
 
     Buffer text, logprobs; // of the reply; logprobs are doubles, kept only for JSON
-    size_t n_taken;        // bytes of the text that reply_take has given out
+    size_t n_printed;      // bytes of the text that have been printed
     const char *stop_reason;
 } Reply;
 
@@ -36,20 +36,18 @@ void reply_close(Reply *reply);
 // Appends ph_rows for the tokens that are not cached yet, and for guesses at those after them.
 // 1 + reply->n_draft of the rows want logits.
 bool reply_add_rows(Reply *reply, Buffer *rows);
+static inline int count_rows(const Buffer *rows) { return (int)(rows->size / sizeof(ph_row)); }
 
 // Samples from those logits, for as long as the guesses were right.
 bool reply_accept(Reply *reply, const float *logits);
 
-// The text that is new since the last call, less an ending that could yet become a stop text.
-Span reply_take(Reply *reply);
+// Prints the text that is new, less an ending that could yet become a stop text. Nothing with --json.
+bool reply_print_new(Reply *reply);
 
 // Prints "text": ..., and the other members of a result, without the braces.
 void reply_print_json(const Reply *reply);
 
-// Runs a reply on its own, printing it as it comes, until it ends or *interrupted is set (run.c).
-bool write_reply(Reply *reply, float *logits, const volatile int *interrupted);
-
-// Prints generate's prompt, unless --no-echo is given.
+// Prints generate's prompt, unless --no-echo or --json is given.
 void echo_prompt(const Job *job);
 
 // Room for the logits of one pass over `count` replies.

@@ -145,7 +145,11 @@ def fuzz(target: str, seconds: int, seed: int) -> bool:
             capture_output=True,
         )
     lines = result.stderr.decode(errors="replace").splitlines()
-    print(f"{target}:", "\n".join(lines[-60:] if result.returncode else lines[-2:]), flush=True)
+    print(
+        f"{target}:",
+        "\n".join(lines[-60:] if result.returncode else [line for line in lines if "DONE" in line]),
+        flush=True,
+    )
     return result.returncode == 0
 
 
