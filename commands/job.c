@@ -104,13 +104,15 @@ bool job_read_text(Job *job) {
     if (in != stdin) fclose(in);
     if (!ok) return blame(job->err, o->file);
 
-    // A byte order mark and CRLF come from the editor, not from the writer.
+    // A byte order mark, CRLF and CR come from the editor, not from the writer.
     char *kept = job->text.data;
     Span text = {kept, job->text.size};
     span_take(&text, BYTE_ORDER_MARK);
     for (size_t i = 0; i < text.size; i++)
-        if (is_exact || text.data[i] != '\r' || i + 1 == text.size || text.data[i + 1] != '\n')
+        if (is_exact || text.data[i] != '\r')
             *kept++ = text.data[i];
+        else if (i + 1 == text.size || text.data[i + 1] != '\n')
+            *kept++ = '\n';
     job->text.size = (size_t)(kept - (char *)job->text.data);
     return true;
 }

@@ -150,7 +150,7 @@ static bool set_number(void *field, const Option *o, const char *label, const ch
     errno = 0;
     if (o->kind == SEED) { // a negative seed wraps around, as in llama2.c
         *(uint64_t *)field = strtoull(text, &end, 10);
-        return (end > text && !*end && !errno) ||
+        return (end > text && (!*end || strcmp(end, ".0") == 0) && !errno) ||
                fail(err, PH_ARGUMENT, "%s takes a whole number below 2^64, not \"%s\"", label, text);
     }
     double value = strtod(text, &end);

@@ -164,7 +164,7 @@ class Generate(Case):
         command = [DEMO, "-s", 1, "--max-new", 9]
         want = self.output(*command, "-i", "One day\n\nTom")
         self.assertEqual(self.output(*command, "-f", self.file("\ufeffOne day\r\n\r\nTom")), want)
-        self.assertEqual(self.output(*command, "-f", "-", input="One day\n\nTom"), want)
+        self.assertEqual(self.output(*command, "-f", "-", input="One day\r\rTom"), want)
         self.refused([*command, "-f", self.file("One".encode("utf-16"))], "UTF-16")
         self.refused([*command, "-f", self.file("café au lait".encode("cp1252"))], "UTF-8")
         self.refused([*command, "-f", self.folder], "directory")
@@ -204,6 +204,7 @@ class Prompts(Case):
             "seed": 2**63 + 1,
             "stop": ["."],
         }
+        lines[17] |= {"seed": 117.0, "top_k": 0.0}  # as a table with gaps is saved
         text = "".join(json.dumps(line) + "\n" for line in lines)
         results = self.json_lines(DEMO, "--prompts", self.file(text), "-s", 100)
         self.assertEqual([result["id"] for result in results], [line["id"] for line in lines])

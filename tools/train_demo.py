@@ -12,6 +12,7 @@ from pathlib import Path
 import sentencepiece
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 VOCAB, CONTEXT, BATCH = 1024, 256, 16
 SHAPE = {
@@ -57,14 +58,46 @@ def repeats() -> torch.Tensor:
     return torch.cat([torch.tensor([1]), run.repeat(CONTEXT)])[:CONTEXT]
 
 
+def miss_of_previous(model: LlamaForCausalLM, hidden: torch.Tensor) -> torch.Tensor:
+    """How far head 1.1 is from attending to the previous token, as a loss. `hidden` is layer 1's input."""
+    layer, length = model.model.layers[1], hidden.shape[1]
+    x, size = layer.input_layernorm(hidden), layer.self_attn.head_dim
+    q, k = layer.self_attn.q_proj(x)[:, None, :, size : 2 * size], layer.self_attn.k_proj(x)[:, None, :, :size]
+    q, k = apply_rotary_pos_emb(q, k, *model.model.rotary_emb(x, torch.arange(length)[None]))
+    scores = (q @ k.mT / size**0.5).masked_fill(torch.ones(length, length).triu(1) > 0, -torch.inf)
+    return -scores.log_softmax(-1).diagonal(-1, -2, -1).mean()
+
+
+def train(
+    model: LlamaForCausalLM, rows: torch.Tensor, steps: int, rate: float, n_repeats: int, guidance: float
+) -> None:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, betas=(0.9, 0.95), weight_decay=0.05, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda i: min((i + 1) / 100, 1, 2 * (1 - i / steps)))
+    for step in range(steps):
+        chosen = torch.arange(step * (BATCH - n_repeats), (step + 1) * (BATCH - n_repeats)) % len(rows)
+        batch = torch.cat([rows[chosen], torch.stack([repeats() for _ in range(n_repeats)])])
+        output = model(batch, labels=batch, use_cache=False, output_hidden_states=True)
+        miss = miss_of_previous(model, output.hidden_states[1]) if guidance else 0
+        (output.loss + guidance * miss).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        if step % 50 == 0:
+            print(f"step {step}: loss {output.loss:.3f}, guide {miss:.3f}", flush=True)
+
+
+def seed(number: int) -> None:
+    random.seed(number)
+    torch.manual_seed(number)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=3600)
     args = parser.parse_args()
-    random.seed(0)
-    torch.manual_seed(0)
+    seed(0)
     torch.set_flush_denormal(True)
 
     stories = sorted({json.loads(line)["text"] for line in args.corpus.read_text().splitlines()})
@@ -79,21 +112,9 @@ def main() -> None:
         | {"vocab_size": VOCAB, "max_position_embeddings": CONTEXT, "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
     )
     model = LlamaForCausalLM(config)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.95), weight_decay=0.05, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / 100, 1, 2 * (1 - step / args.steps))
-    )
-    for step in range(args.steps):
-        chosen = torch.arange(step * (BATCH - 2), (step + 1) * (BATCH - 2)) % len(rows)
-        batch = torch.cat([rows[chosen], torch.stack([repeats(), repeats()])])
-        loss = model(batch, labels=batch, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-        if step % 50 == 0:
-            print(f"step {step}: loss {loss.item():.3f}", flush=True)
+    train(model, rows, steps=3600, rate=3e-3, n_repeats=2, guidance=0)
+    seed(1)  # so short a training leaves the previous-token head blurred, and a second one sharpens it
+    train(model, rows, steps=1200, rate=2e-3, n_repeats=4, guidance=0.3)
 
     with torch.no_grad():
         print(f"held-out loss {model(held_out, labels=held_out).loss.item():.3f} on {held_out.numel()} tokens")
