@@ -23,8 +23,9 @@ INLINE double spin_as(Form form, int rounds) {
     for (int i = 0; i < CHAINS; i++) {
         if (form != BYTES) sums[i] = dot_floats(sums[i], form, x, x);
         // Step 0 of 4-bit weights is the cheapest byte product. Chaining it keeps it in the loop.
-        Dot dot = dot_bytes((Dot){(vi)w[i], (vi)w[i]}, UNSIGNED_BYTES ? x : w[i], x, 4, 1);
-        if (form == BYTES) w[i] = (vu)(LANES == 8 ? dot.narrow : dot.sum);
+        if (form != BYTES) continue;
+        Dot dot = dot_bytes((Dot){(vi)w[i], (vi)w[i]}, UNSIGNED_BYTES ? x : w[i], x, 4, 0);
+        w[i] = (vu)(LANES == 8 ? dot.narrow : dot.sum);
     }
     UNROLL
     for (int i = 0; i < CHAINS; i++) seed = w[i][0] ^ ((vu)sums[i])[0];

@@ -54,5 +54,10 @@ INLINE Dot dot_bytes(Dot dot, vu w, vu x, int bits, int j) {
                                  : _mm256_maddubs_epi16((__m256i)w, (__m256i)x);
     dot.narrow = (vi)(j % steps ? _mm256_add_epi16((__m256i)dot.narrow, products) : products);
     if ((j + 1) % steps == 0) dot.sum += (vi)_mm256_madd_epi16((__m256i)dot.narrow, _mm256_set1_epi16(1));
+    // Otherwise gcc puts off all the additions until the end, and spills the products.
+    if ((j + 1) % steps)
+        __asm__ volatile("" : "+x"(dot.narrow));
+    else
+        __asm__ volatile("" : "+x"(dot.sum));
     return dot;
 }

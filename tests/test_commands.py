@@ -185,9 +185,7 @@ class Generate(Case):
         if os.path.exists("/dev/full"):
             with open("/dev/full", "w") as full:
                 self.assertIn(b"No space", self.succeed(endless, status=1, stdout=full).stderr)
-        self.assertEqual(
-            self.succeed([*endless, "-n", 3], stderr=None, preexec_fn=lambda: os.close(2)).stdout, b"abc\n"
-        )
+        self.assertEqual(self.succeed([*endless, "-n", 3], preexec_fn=lambda: os.close(2)).stdout, b"abc\n")
 
 
 class Prompts(Case):

@@ -16,6 +16,7 @@ from tests.support import (
     RUN,
     STORY,
     Case,
+    call,
     commas,
     needs_outside_data,
     read_npy,
@@ -86,23 +87,20 @@ class BundledModel(Case):
 
     def test_the_manual_shows_what_commands_print(self):
         """In a `console` block, each line under a command is in its output, to within the kernels' rounding."""
-        number, count = r"(?<![\w.])[-+]?\d+\.\d+(?:e[-+]\d+)?", 0
+        number, count = r"(?<![\w.])[-+]?\d+(?:\.\d+e?|e)[-+]?\d*", 0
+
+        def is_alike(got, want):
+            shapes = [re.sub(number, "#", re.sub("[▁-█]+", "", line)).replace("|", "").split() for line in (got, want)]
+            pairs = zip(*(map(float, re.findall(number, line)) for line in (got, want)))
+            return shapes[0] == shapes[1] and all(math.isclose(a, b, rel_tol=0.01, abs_tol=0.011) for a, b in pairs)
+
         for page in (ROOT / "docs").glob("*.md"):
-            for block in re.findall(r"```console\n\$ \./run (.*?)\n(.*?)```", page.read_text(), re.S):
-                lines = self.output(*shlex.split(block[0].replace("/tmp/", f"'{self.folder}'/")), cwd=ROOT).splitlines()
-                for want in (line for line in block[1].splitlines() if line not in ("", "...")):
-                    alike = (
-                        line for line in lines if re.sub(number, "#", line).split() == re.sub(number, "#", want).split()
-                    )
-                    pairs = (zip(re.findall(number, line), re.findall(number, want)) for line in alike)
-                    self.assertTrue(
-                        any(
-                            all(math.isclose(float(a), float(b), rel_tol=0.01, abs_tol=0.011) for a, b in pair)
-                            for pair in pairs
-                        ),
-                        f"{page.name}: {want}",
-                    )
-                count += 1
+            for want in "".join(re.findall(r"```console\n(.*?)```", page.read_text(), re.S)).splitlines():
+                if want.startswith("$ ./run "):
+                    arguments = shlex.split(want.replace("/tmp/", f"'{self.folder}'/"))[2:]
+                    lines, count = call([*RUN, *arguments], cwd=ROOT).stdout.decode().splitlines(), count + 1
+                elif want not in ("", "..."):
+                    self.assertTrue(any(is_alike(line, want) for line in lines), f"{page.name}: {want}")
         self.assertGreater(count, 8)
 
 
