@@ -51,18 +51,22 @@ static void list_candidates(Ranking *ranking, const Job *job) {
     }
 }
 
-// Adds each token's loss to its block.
+// Adds each token's loss to its block. Where the context is full, the text starts afresh from a BOS.
 static bool measure(double *blocks, float *logits, const Candidate *candidate, const Job *job, int count) {
     ph_session_options options = job->options.session;
     options.ropes = candidate->ropes;
     ph_session *session = ph_session_new(job->model, &options, job->err);
     ph_sequence *sequence = session ? ph_sequence_new(session, &job->options.sequence, job->err) : NULL;
     bool ok = sequence;
-    for (int start = 0; ok && start < count; start += PIECE) {
+    for (int start = 0, n; ok && start < count; start += n) {
         ph_row rows[PIECE];
-        int n = min_int(PIECE, count - start), vocab = job->config->vocab_size;
-        for (int i = 0; i < n; i++) rows[i] = (ph_row){sequence, start + i, job->ids[start + i], true};
-        ph_sequence_plan(sequence, count);
+        int position = start % job->context, length = min_int(job->context, count - start + position),
+            vocab = job->config->vocab_size;
+        n = min_int(PIECE, length - position);
+        for (int i = 0; i < n; i++) rows[i] = (ph_row){sequence, position + i, job->ids[start + i], true};
+        if (position == 0 && job->tokenizer && job->ids[0] == ph_tokenizer_bos(job->tokenizer))
+            rows[0].token = job->ids[0];
+        ph_sequence_plan(sequence, length);
         ok = ph_eval(logits, session, rows, n, job->err);
         for (int i = 0; ok && i < n; i++) {
             const float *row = logits + (size_t)i * (size_t)vocab;
@@ -85,8 +89,8 @@ static int by_loss(const void *a, const void *b) {
 
 bool rank_settings(Ranking *ranking, Job *job) {
     // A few seconds' worth, unless -c asks for more: scaling shows only at a distance.
-    int affordable = job->context_is_given ? job->context
-                                           : (int)fmin(job->context, fmax(128, 5e10 / count_parameters(job)));
+    int affordable =
+        (int)fmax(job->context_is_given ? job->context : 128, fmin(8192, 5e10 / count_parameters(job)));
     int count = min_int(job->n_ids - 1, affordable), n_blocks = divide_up(count, BLOCK);
     *ranking = (Ranking){.n_tokens = count};
     list_candidates(ranking, job);

@@ -5,6 +5,7 @@ import math
 import random
 import re
 import shlex
+from functools import partial
 from itertools import chain
 
 from tests.cases import CASES, model_for
@@ -49,7 +50,8 @@ class Check(Case):
             result = self.json("check", DEMO, *arguments)
             return result["verdict"], result["ranking"][0]["options"]
 
-        self.assertEqual(rank("-f", STORY)[0], "confirmed")
+        stories = "".join(self.output(DEMO, "-t", 0.8, "-s", seed) for seed in range(1, 9))  # of several contexts
+        self.assertEqual(rank("-i", stories)[0], "confirmed")
         self.assertEqual(rank("-f", STORY, "--rope-pairing", "halves"), ("beaten", "--rope-pairing adjacent"))
         self.assertEqual(rank("-f", STORY, "--rope-theta", "1e6"), ("beaten", "--rope-theta 10000"))
         self.assertEqual(rank("-f", STORY, "--rope-scaling", "linear:8"), ("beaten", "--rope-scaling none"))
@@ -70,12 +72,13 @@ class BundledModel(Case):
         return self.json("score", DEMO, "-f", STORY, *arguments)["loss"]
 
     def test_it_depends_on_rope(self):
-        right = self.loss()
+        loss = partial(self.loss, "--window", 256)  # the story is longer than the context
+        right = loss()
         self.assertLess(DEMO.stat().st_size, 3e6)
-        self.assertGreater(self.loss("--rope-pairing", "halves"), right + 1)
+        self.assertGreater(loss("--rope-pairing", "halves"), right + 1)
         for theta in 1e3, 1e5:
-            self.assertGreater(self.loss("--rope-theta", theta), right + 0.05)
-        self.assertAlmostEqual(self.loss("--rope-offset", 10**6), right, 2)
+            self.assertGreater(loss("--rope-theta", theta), right + 0.05)
+        self.assertAlmostEqual(loss("--rope-offset", 10**6), right, 2)
 
     def test_a_window_beats_running_off_the_end(self):
         self.assertLess(self.loss("--window", 256), self.loss("-c", 999) - 0.05)
