@@ -54,7 +54,7 @@ class Check(Case):
         self.assertEqual(rank("-i", stories)[0], "confirmed")
         self.assertEqual(rank("-f", STORY, "--rope-pairing", "halves"), ("beaten", "--rope-pairing adjacent"))
         self.assertEqual(rank("-f", STORY, "--rope-theta", "1e6"), ("beaten", "--rope-theta 10000"))
-        self.assertEqual(rank("-f", STORY, "--rope-scaling", "linear:8"), ("beaten", "--rope-scaling none"))
+        self.assertEqual(rank("-f", STORY, "-c", 256, "--rope-scaling", "linear:8"), ("beaten", "--rope-scaling none"))
         self.assertEqual(rank("-i", "Once upon a time")[0], "inconclusive")
         self.assertIn(b"warning", self.succeed([*RUN, "check", DEMO, "-f", STORY, "--rope-pairing", "halves"]).stderr)
 
