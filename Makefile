@@ -24,7 +24,7 @@ OPENMP ?= $(shell echo 'int main(void){}' | $(CC) -fopenmp -include omp.h -x c -
 OPENMP_FLAG := $(if $(filter 0,$(OPENMP)),,-fopenmp)
 
 # Without contraction a * b + c rounds the same way in every copy of a loop, which "same bits" needs.
-LANGUAGE = -std=c11 -D_GNU_SOURCE -I. -ffp-contract=off -fno-math-errno -ftree-vectorize -Wall -Wextra -Wshadow -Wno-missing-field-initializers
+LANGUAGE = -std=c11 -D_GNU_SOURCE -I. -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wno-missing-field-initializers
 COMPILE = $(CC) $(LANGUAGE) $(OPENMP_FLAG) -fPIC -fvisibility=hidden $(CPPFLAGS) $(CFLAGS)
 LINK = $(CC) $(CFLAGS) $(LDFLAGS) $(OPENMP_FLAG)
 
@@ -50,6 +50,9 @@ $(BUILD)/%.o: %.c
 $(ISAS:%=$(BUILD)/kernels/%.o): $(BUILD)/kernels/%.o: kernels/kernels.c
 	@mkdir -p $(@D)
 	$(COMPILE) $(KERNEL_CFLAGS) -DISA_$* $(FLAGS_$*) -MMD -MP -c $< -o $@
+
+# These have hot loops in plain C, which gcc's -O2 would leave scalar.
+$(BUILD)/rope.o $(BUILD)/attention.o $(BUILD)/forward.o: LANGUAGE += -ftree-vectorize
 
 $(BUILD)/study/page.o: $(BUILD)/report.inc
 $(BUILD)/report.inc: study/report.html

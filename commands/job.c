@@ -106,7 +106,7 @@ bool job_read_text(Job *job) {
 
     // A byte order mark, CRLF and CR come from the editor, not from the writer.
     char *kept = job->text.data;
-    Span text = {kept, job->text.size};
+    Span text = {kept, kept ? job->text.size : 0};
     span_take(&text, BYTE_ORDER_MARK);
     for (size_t i = 0; i < text.size; i++)
         if (is_exact || text.data[i] != '\r')
