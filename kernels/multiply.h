@@ -74,6 +74,7 @@ INLINE int step_columns(Form form) { return form == FLOATS ? 8 : form == BF16S ?
 
 INLINE void pack_as(uint8_t *packed, Form form, int token, int count, const float *x, int cols) {
     size_t size = step_bytes(form);
+    int steps = TILE / step_columns(form);
     packed += (size_t)token * size;
     for (int c = 0; c < cols; c += TILE) {
         vf v[TILE / LANES];
@@ -85,7 +86,7 @@ INLINE void pack_as(uint8_t *packed, Form form, int token, int count, const floa
         }
         const uint8_t *words = form == FLOATS ? (uint8_t *)v : (uint8_t *)rounded;
         UNROLL
-        for (int i = 0; i < TILE / step_columns(form); i++, packed += (size_t)count * size) {
+        for (int i = 0; i < steps; i++, packed += (size_t)count * size) {
             if (token + CLAIM_AHEAD < count) claim(packed + CLAIM_AHEAD * size);
             if (form == BYTES)
                 pack_bytes((Packet *)packed, v);
@@ -141,7 +142,7 @@ INLINE vf scale_dot(vi dot, vf scale) {
 }
 
 INLINE void add_bytes(vf (*sums)[TILE / LANES], const Step w[GROUPS], Type type, const Packet *x, int n) {
-    int halves = type == Q6_K ? 2 : 1;
+    int halves = type == Q6_K ? 2 : 1, words = 8 / halves;
     UNROLL
     for (int half = 0; half < halves; half++) {
         Dot dot[TOKENS][GROUPS];
@@ -150,8 +151,9 @@ INLINE void add_bytes(vf (*sums)[TILE / LANES], const Step w[GROUPS], Type type,
         for (int g = 0; g < GROUPS; g++)
             dot[t][g] = (Dot){.sum = (vi)splat_word(&x[t].start[zero_of(type, half)])};
         UNROLL
-        for (int j = half * 4; j < half * 4 + 8 / halves; j++) UNROLL
+        for (int i = 0; i < words; i++) UNROLL
         for (int t = 0; t < n; t++) {
+            int j = half * words + i;
             vu word = splat_word(x[t].q + (size_t)4 * j);
             UNROLL
             for (int g = 0; g < GROUPS; g++)

@@ -13,7 +13,7 @@ git clone --quiet "file://$top" clone
 
 for source in archive clone; do
     prefix="$work/from $source"
-    make -s -C $source demo | grep -q "^Once upon a time. *[a-z]"
+    make -s -C $source demo >story && grep -q "^Once upon a time. *[a-z]" story || exit 1
     make -s -C $source install DESTDIR="$work/stage" PREFIX=/opt/phasor
     make -s -C $source uninstall DESTDIR="$work/stage" PREFIX=/opt/phasor
     test -z "$(find stage ! -type d)"
