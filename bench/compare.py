@@ -39,6 +39,7 @@ class Cell:
 
 
 CELLS = [*map(Cell, [8, 32, 512, 4096]), Cell(generate=64), Cell(generate=32, depth=4096), Cell(generate=16, batch=16)]
+SETTINGS = [(1, 0), (0, 0), (1, 1), (0, 1)]  # flash attention, and repacking the weights at load
 
 
 def output(*command: object) -> str:
@@ -119,12 +120,13 @@ class Race:
             return float(result[f"{stage}_tok_s"])
 
         timers: dict[str, Timer] = {}
+        # Long cells are slow, and so try only the settings that win the short ones.
+        settings = [(1, 0), (1, 1)] if cell.prompt > 1024 else [(1, 1), (0, 1)] if cell.depth > 1024 else SETTINGS
         for name in self.peers:
-            is_slow = max(cell.prompt, cell.depth) > 1024  # and there only flash attention is in the running
-            for attention in [1] if is_slow else [1, 0]:
-                for repack in [0, 1] if name == "ik_llama.cpp" and "f32" not in info["types"] else [0]:
-                    label = f"{name} -fa {attention}" + " -rtr 1" * repack
-                    timers[label] = partial(self.llama, name, model, cell, repeat, attention, repack)
+            can_repack = name == "ik_llama.cpp" and "f32" not in info["types"]
+            for attention, repack in sorted({(attention, repack * can_repack) for attention, repack in settings}):
+                label = f"{name} -fa {attention}" + " -rtr 1" * repack
+                timers[label] = partial(self.llama, name, model, cell, repeat, attention, repack)
         original = model.with_name(model.stem.removesuffix("-F32")) / "model.bin"
         if self.args.llama2c and str(cell) == "decode" and original.exists():
             timers["llama2.c"] = partial(self.llama2c, original, replace(cell, generate=min(length, 64 * repeat)))
@@ -205,17 +207,21 @@ def main() -> None:
 
     race = Race(args, peers)
     print("| Model | Cell | Phasor | Peer | Which | Ratio | Share of the ceiling |\n|---|---|--:|--:|---|--:|--:|")
+    jobs: list[tuple[str, Callable[[], None]]] = []
     if args.commands:
-        for model in args.commands, args.models[0]:
-            race.starting(model, args.models[0])
-        race.tokenizing(args.commands)
-        race.scoring(args.models[0])
+        jobs += [("start", partial(race.starting, args.commands, args.models[0]))]
+        jobs += [("tokenize", partial(race.tokenizing, args.commands))]
     for model in args.models:
         if args.commands:
-            race.generating(model)
-        for cell in [] if args.commands else CELLS:
-            if re.search(args.cells, str(cell)):
-                race.engine(model, cell, *["--isa", args.isa] * bool(args.isa))
+            jobs += [("start", partial(race.starting, model, model)), ("score", partial(race.scoring, model))]
+            jobs += [("generate", partial(race.generating, model))]
+        else:
+            jobs += [
+                (str(cell), partial(race.engine, model, cell, *["--isa", args.isa] * bool(args.isa))) for cell in CELLS
+            ]
+    for name, job in jobs:
+        if re.search(args.cells, name):
+            job()
 
 
 if __name__ == "__main__":
