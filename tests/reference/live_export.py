@@ -233,7 +233,7 @@ class LlamaCpp(Exporting):
 
     def test_smollm2_as_exported_and_as_llama_cpp_quantizes_it(self):
         source, text = self.export(SMOLLM2, "m.gguf", "--type=f16"), real_text()[:40000]
-        for type in "F16", "Q8_0", "Q4_0", "Q4_K_M":
+        for type in "F16", "BF16", "Q8_0", "Q4_0", "Q4_K_M":
             path = source if type == "F16" else self.path()
             if type != "F16":
                 self.succeed(["llama-quantize", source, path, type])
