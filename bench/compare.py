@@ -148,7 +148,7 @@ class Race:
         theirs = ["-m", their_model, *f"-t {self.args.threads} -p Hello -n 1 -c 512 --no-warmup".split()]
         timers: dict[str, Timer] = {}
         if self.args.ik:
-            timers["ik_llama.cpp"] = partial(per_second, 1, self.args.ik / "llama-cli", *theirs)
+            timers["ik_llama.cpp"] = partial(per_second, 1, self.args.ik / "llama-cli", *theirs, "--log-disable")
         if self.args.llama_completion:
             timers["llama.cpp"] = partial(per_second, 1, self.args.llama_completion, *theirs, "-no-cnv")
         size = sum(path.stat().st_size for path in (model.glob("*.safetensors") if model.is_dir() else [model]))
