@@ -27,9 +27,9 @@ static inline Tile tile_at(const Projection *projection, int index) {
 static Ahead weights_after(const Worker *w, const Projection *projection, int index, Range share) {
     if (++index == share.to) projection = projection->next, index = share_of(w, projection).from;
     Tile tile = tile_at(projection, index);
-    const Part *part = &projection->parts[tile.part];
-    return (Ahead){part->matrix.data + (size_t)tile.first * row_bytes(&part->matrix),
-                   (size_t)tile.width * row_bytes(&part->matrix)};
+    const Matrix *matrix = &projection->parts[tile.part].matrix;
+    return (Ahead){matrix->data + (size_t)tile.first * row_bytes(matrix),
+                   (size_t)tile.width * row_bytes(matrix)};
 }
 
 // Returns the results [in.count][TILE].

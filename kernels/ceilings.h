@@ -21,9 +21,11 @@ INLINE double spin_as(Form form, int rounds) {
     for (int i = 0; i < CHAINS; i++) w[i] = seed + (vu){0}, sums[i] = (vf)w[i];
     for (int round = 0; round < rounds; round++) UNROLL
     for (int i = 0; i < CHAINS; i++) {
-        if (form != BYTES) sums[i] = dot_floats(sums[i], form, x, x);
+        if (form != BYTES) {
+            sums[i] = dot_floats(sums[i], form, x, x);
+            continue;
+        }
         // Step 0 of 4-bit weights is the cheapest byte product. Chaining it keeps it in the loop.
-        if (form != BYTES) continue;
         Dot dot = dot_bytes((Dot){(vi)w[i], (vi)w[i]}, UNSIGNED_BYTES ? x : w[i], x, 4, 0);
         w[i] = (vu)(LANES == 8 ? dot.narrow : dot.sum);
     }

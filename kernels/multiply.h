@@ -189,7 +189,6 @@ static void copy_edge(uint8_t copy[STRIP][COPY_STRIDE], const Matrix *matrix, in
                       int columns) {
     const Layout *layout = &LAYOUTS[matrix->type];
     size_t stride = row_bytes(matrix), offset = (size_t)(column / layout->columns) * (size_t)layout->bytes;
-    if (columns > matrix->cols - column) columns = matrix->cols - column;
     size_t size = (size_t)(columns / layout->columns) * (size_t)layout->bytes;
     for (int r = 0; r < STRIP; r++) {
         for (size_t at = 0; at < COPY_STRIDE; at += sizeof(vf)) store(copy[r] + at, splat(0));
@@ -198,6 +197,13 @@ static void copy_edge(uint8_t copy[STRIP][COPY_STRIDE], const Matrix *matrix, in
             memcpy(copy[r], matrix->data + (size_t)(row + r) * stride + offset, size);
         for (int c = 0; matrix->type == Q8_RAGGED && c < columns; c++)
             ((float *)copy[r])[c] = ragged_weight(matrix, row + r, column + c);
+    }
+}
+
+INLINE void copy_lines(uint8_t copy[STRIP][COPY_STRIDE], const uint8_t *weights, size_t stride) {
+    for (size_t r = 0; r < STRIP; r++, weights += stride) {
+        UNROLL
+        for (size_t at = 0; at < FLOAT_BLOCK; at += sizeof(vf)) store(copy[r] + at, load(weights + at));
     }
 }
 
@@ -271,12 +277,11 @@ INLINE void multiply_strip(vf (*sums)[TILE / LANES], const Matrix *matrix, Type 
         Block block = {copy[0], COPY_STRIDE, row, c,
                        has_blocks(type) || c + columns <= cols ? columns : cols - c};
         if (!is_inside || block.columns % step_columns(form))
-            copy_edge(copy, matrix, row, c, columns);
+            copy_edge(copy, matrix, row, c, block.columns);
         else if (is_crowded)
-            for (size_t r = 0; r < STRIP; r++) UNROLL
-        for (size_t at = 0; at < bytes; at += sizeof(vf))
-            store(copy[r] + at, load(weights + r * stride + at));
-        else block.data = weights, block.stride = stride;
+            copy_lines(copy, weights, stride);
+        else
+            block.data = weights, block.stride = stride;
         x = add_block(sums, matrix, type == Q8_RAGGED ? F32 : type, block, form, x, count, next);
     }
 }

@@ -13,7 +13,7 @@ import torch
 
 from tests.cases import CASES, IDS, model_for
 from tests.models import EMBEDDING, Model, some_ids
-from tests.reference.outside import SMOLLM2, real_text, train_tokenizer
+from tests.reference.outside import SMOLLM2, real_text, train_sentencepiece, train_tokenizer
 from tests.support import BUILD, ROOT, STORY, Case, call, relative_error
 from tests.texts import hard_strings
 
@@ -100,17 +100,7 @@ class Export(Exporting):
         want = self.logits(folder, ids, "--precise")
         torch.save(safetensors.torch.load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
         (folder / "model.safetensors").unlink(), (folder / "tokenizer.json").unlink()
-        with open(folder / "tokenizer.model", "wb") as file:
-            sentencepiece.SentencePieceTrainer.train(
-                input=str(STORY),
-                model_writer=file,
-                model_type="bpe",
-                vocab_size=400,
-                byte_fallback=True,
-                normalization_rule_name="identity",
-                remove_extra_whitespaces=False,
-                minloglevel=2,
-            )
+        train_sentencepiece(folder / "tokenizer.model", input=str(STORY), vocab_size=400)
         names = {
             "model.embed_tokens": "tok_embeddings",
             "lm_head": "output",

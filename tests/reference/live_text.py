@@ -10,7 +10,7 @@ import sentencepiece
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
-from tests.reference.outside import SMOLLM2, TOKENIZERS, real_text, train_tokenizer
+from tests.reference.outside import SMOLLM2, TOKENIZERS, real_text, train_sentencepiece, train_tokenizer
 from tests.support import BUILD, OUTSIDE, Case, needs_outside_data
 from tests.texts import hard_strings
 
@@ -102,18 +102,8 @@ class Tokenizers(Case):
             self.assertEqual(ours.encode(text, 0), theirs.encode(text), ascii(text))
 
     def test_a_sentencepiece_model(self):
-        with open(path := self.path(), "wb") as file:
-            sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=iter(hard_strings(3000, 1)),
-                model_writer=file,
-                model_type="bpe",
-                vocab_size=2000,
-                byte_fallback=True,
-                normalization_rule_name="identity",
-                remove_extra_whitespaces=False,
-                user_defined_symbols=["<think>", "▁▁▁"],
-                minloglevel=2,
-            )
+        path, texts = self.path(), iter(hard_strings(3000, 1))
+        train_sentencepiece(path, sentence_iterator=texts, vocab_size=2000, user_defined_symbols=["<think>", "▁▁▁"])
         self.compare_sentencepiece(path)
 
     @needs_outside_data

@@ -2,6 +2,7 @@
 
 import json
 
+import sentencepiece
 import torch
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -32,6 +33,20 @@ def load_model(folder):
 
 def transformers_logits(folder, ids):
     return load_model(folder)(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+
+
+def train_sentencepiece(path, **options):
+    """A tokenizer.model of Llama's kind."""
+    with open(path, "wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            model_writer=file,
+            model_type="bpe",
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+            **options,
+        )
 
 
 def train_tokenizer(name, size, specials=("<|im_start|>", "<|im_end|>")):
