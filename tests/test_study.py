@@ -17,7 +17,6 @@ from tests.support import (
     RUN,
     STORY,
     Case,
-    call,
     commas,
     needs_outside_data,
     read_npy,
@@ -101,7 +100,8 @@ class BundledModel(Case):
             for want in "".join(re.findall(r"```console\n(.*?)```", page.read_text(), re.S)).splitlines():
                 if want.startswith("$ ./run "):
                     arguments = shlex.split(want.replace("/tmp/", f"'{self.folder}'/"))[2:]
-                    lines, count = call([*RUN, *arguments], cwd=ROOT).stdout.decode().splitlines(), count + 1
+                    status = int(arguments[0] == "diagnose")  # its example is a faulty port
+                    lines, count = self.output(*arguments, status=status, cwd=ROOT).splitlines(), count + 1
                 elif want not in ("", "..."):
                     self.assertTrue(any(is_alike(line, want) for line in lines), f"{page.name}: {want}")
         self.assertGreater(count, 8)
