@@ -113,8 +113,7 @@ static Ahead keys_of(const Plan *plan, const Task *task, int index) {
     Place place = place_of(task->run, index);
     Segment segment = segment_of(plan, task, place);
     int filled = min_int(plan->batch->rows[task->run->rows.to - 1].position + 1 - place.start, SEGMENT);
-    return (Ahead){segment.data, segment_bytes(segment.head_dim, segment.half) / 2 / SEGMENT *
-                                     (size_t)(divide_up(filled, PAGE) * PAGE)};
+    return (Ahead){segment.data, key_bytes(segment, divide_up(filled, PAGE))};
 }
 
 static void run_task(Worker *w, const Plan *plan, const Task *task, Ahead after) {

@@ -55,7 +55,7 @@ static int sink_segments(const ph_sequence *sequence) { return divide_up(sequenc
 
 size_t ph_cache_bytes(const ph_session *session) {
     const ph_config *c = &session->model->config;
-    return (size_t)(c->n_layers * c->n_kv_heads) * segment_bytes(c->head_dim, session->half_cache) / SEGMENT;
+    return (size_t)(c->n_layers * c->n_kv_heads) * segment_bytes(session->cache) / SEGMENT;
 }
 
 bool cache_reserve(ph_sequence *sequence, int length, ph_error *err) {
@@ -71,13 +71,11 @@ bool cache_reserve(ph_sequence *sequence, int length, ph_error *err) {
 }
 
 Segment cache_segment(const ph_sequence *sequence, int layer, int kv_head, int position, bool is_sink) {
-    const ph_config *c = &sequence->session->model->config;
-    bool half = sequence->session->half_cache;
-    int index = position / SEGMENT;
+    int index = position / SEGMENT, head = layer * sequence->session->model->config.n_kv_heads + kv_head;
     if (sequence->ring && !is_sink) index = sink_segments(sequence) + index % sequence->ring;
-    uint8_t *data = ((uint8_t **)sequence->segments.data)[index];
-    return (Segment){data + (size_t)(layer * c->n_kv_heads + kv_head) * segment_bytes(c->head_dim, half),
-                     c->head_dim, half};
+    Segment segment = sequence->session->cache;
+    segment.data = ((uint8_t **)sequence->segments.data)[index] + (size_t)head * segment_bytes(segment);
+    return segment;
 }
 
 Visible cache_visible(const ph_sequence *sequence, int layer, int position) {

@@ -119,7 +119,7 @@ struct ph_session {
     ph_session_options options;
     const Kernels *kernels;
     Form forms[TYPES];
-    bool half_cache;
+    Segment cache; // how a segment of it is laid out; no data
     ph_rope ropes[PH_MAX_ROPES];
     Table tables[PH_MAX_ROPES];
     Worker *workers; // [options.threads]

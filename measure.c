@@ -61,3 +61,7 @@ ph_ceilings ph_measure_ceilings(ph_session *session) {
         form == FLOATS ? ceilings.float_ops : best_rate((Trial){.session = session, .form = form});
     return ceilings;
 }
+
+double ph_measure_cache_ops(ph_session *session) {
+    return best_rate((Trial){.session = session, .form = session->cache.narrow ? SHORTS : FLOATS});
+}

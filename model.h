@@ -319,12 +319,14 @@ double ph_log_sum_exp(const float *logits, int count);
 
 typedef struct {
     double bytes_per_second; // reading this model's weights, and doing nothing with them
-    double float_ops;        // f32 operations a second, as attention uses; a multiply-add is two
+    double float_ops;        // f32 operations a second; a multiply-add is two
     double weight_ops;       // the same for the type that this session multiplies matrices in
 } ph_ceilings;
 
 // Times the session's threads on the simplest possible loops, for a fraction of a second.
 ph_ceilings ph_measure_ceilings(ph_session *session);
+// Likewise, the operations a second in the type of this session's cache, which attention multiplies in.
+double ph_measure_cache_ops(ph_session *session);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

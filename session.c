@@ -26,7 +26,8 @@ static bool choose_kernels(ph_session *s, ph_error *err) {
 
     for (Type type = 0; type < TYPES && !s->options.precise; type++)
         s->forms[type] = has_blocks(type) ? BYTES : type == BF16 && s->kernels->has_bf16 ? BF16S : FLOATS;
-    s->half_cache = !s->options.precise && s->model->layers[0].parts[PH_KEY].matrix.type != F32;
+    s->cache.head_dim = s->model->config.head_dim;
+    s->cache.narrow = !s->options.precise && s->model->layers[0].parts[PH_KEY].matrix.type != F32;
     return true;
 }
 
@@ -258,8 +259,8 @@ bool ph_eval(float *logits, ph_session *session, const ph_row *rows, int count, 
                 broken = session->wanted.rows[r].position;
     }
     return broken < 0 ||
-           fail(err, PH_NUMERIC, "the logits at position %d are NaN or infinite: the weights are damaged%s",
-                broken, session->half_cache ? ", or the model needs --precise" : "");
+           fail(err, PH_NUMERIC, "the logits at position %d are NaN or infinite: the weights are damaged",
+                broken);
 }
 
 bool ph_feed(float *logits, ph_sequence *sequence, const int32_t *tokens, int count, ph_error *err) {

@@ -10,6 +10,8 @@ typedef struct {
     ph_sequence **sequences; // [batch]
     ph_row *rows;
     float *logits;
+    ph_ceilings ceilings;
+    double cache_ops; // the ceiling for attention
 } Bench;
 
 // One call: `count` tokens from `position` on, for each of `n` sequences, with logits for the last.
@@ -43,9 +45,9 @@ static bool measure(double *seconds, Bench *b, int n, int calls, int count) {
 }
 
 // The least time that such a call could take: to read what it must, or to do its arithmetic.
-static double least_time(const Bench *b, const ph_ceilings *ceilings, int n, double position, int count) {
+static double least_time(const Bench *b, int n, double position, int count) {
     const ph_config *c = b->job->config;
-    double bytes = 0, weight_ops = 0, float_ops = 0;
+    double bytes = 0, weight_ops = 0, cache_ops = 0;
     for (int l = 0; l < c->n_layers; l++) {
         int finished = l == c->n_layers - 1 ? 1 : count; // the last layer drops rows once they are cached
         for (ph_role role = l ? PH_QUERY : PH_CLASSIFIER; role < PH_ROLES; role++) {
@@ -58,11 +60,11 @@ static double least_time(const Bench *b, const ph_ceilings *ceilings, int n, dou
         }
         double reach = c->layers[l].window ? c->layers[l].window : INFINITY;
         bytes += (double)ph_cache_bytes(b->job->session) / c->n_layers * n * fmin(position + count, reach);
-        float_ops +=
+        cache_ops +=
             4.0 * c->n_heads * c->head_dim * n * finished * fmin(position + (count + 1) / 2.0, reach);
     }
-    return fmax(bytes / ceilings->bytes_per_second,
-                weight_ops / ceilings->weight_ops + float_ops / ceilings->float_ops);
+    return fmax(bytes / b->ceilings.bytes_per_second,
+                weight_ops / b->ceilings.weight_ops + cache_ops / b->cache_ops);
 }
 
 static bool run_all(Bench *b, int prompt, int generate) {
@@ -76,10 +78,10 @@ static bool run_all(Bench *b, int prompt, int generate) {
         (generate && !measure(&decode, b, b->batch, generate, 1)))
         return false;
 
-    ph_ceilings ceilings = ph_measure_ceilings(job->session);
-    double prefill_share = least_time(b, &ceilings, 1, o->depth, prompt) / prefill;
-    double decode_share =
-        generate * least_time(b, &ceilings, b->batch, o->depth + (generate - 1) / 2.0, 1) / decode;
+    ph_ceilings ceilings = b->ceilings = ph_measure_ceilings(job->session);
+    b->cache_ops = ph_measure_cache_ops(job->session);
+    double prefill_share = least_time(b, 1, o->depth, prompt) / prefill;
+    double decode_share = generate * least_time(b, b->batch, o->depth + (generate - 1) / 2.0, 1) / decode;
     const ph_session_options *session = ph_session_settings(job->session);
     if (o->json) {
         printf("{\"isa\": \"%s\", \"threads\": %d, \"prompt\": %d, \"generate\": %d, \"depth\": %d, "
@@ -91,7 +93,8 @@ static bool run_all(Bench *b, int prompt, int generate) {
             print_json_field(stdout, "decode_share", decode_share);
         print_json_field(stdout, "ceiling_bytes_s", ceilings.bytes_per_second),
             print_json_field(stdout, "ceiling_weight_ops_s", ceilings.weight_ops);
-        print_json_field(stdout, "ceiling_float_ops_s", ceilings.float_ops);
+        print_json_field(stdout, "ceiling_float_ops_s", ceilings.float_ops),
+            print_json_field(stdout, "ceiling_cache_ops_s", b->cache_ops);
         return puts("}"), true;
     }
     if (prompt)
@@ -100,9 +103,10 @@ static bool run_all(Bench *b, int prompt, int generate) {
     if (generate)
         printf("decode  %5d  %10.1f tok/s  %3.0f%% of the ceiling\n", generate,
                (double)b->batch * generate / decode, 100 * decode_share);
-    printf("ceilings (%s, %d threads): %.1f GB/s, %.0f Gop/s in the weights' type, %.0f Gop/s in f32\n",
-           session->isa, session->threads, ceilings.bytes_per_second / 1e9, ceilings.weight_ops / 1e9,
-           ceilings.float_ops / 1e9);
+    printf(
+        "ceilings (%s, %d threads): %.1f GB/s, %.0f Gop/s in the weights' type, %.0f Gop/s in the cache's\n",
+        session->isa, session->threads, ceilings.bytes_per_second / 1e9, ceilings.weight_ops / 1e9,
+        b->cache_ops / 1e9);
     return true;
 }
 

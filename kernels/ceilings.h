@@ -21,6 +21,11 @@ INLINE double spin_as(Form form, int rounds) {
     for (int i = 0; i < CHAINS; i++) w[i] = seed + (vu){0}, sums[i] = (vf)w[i];
     for (int round = 0; round < rounds; round++) UNROLL
     for (int i = 0; i < CHAINS; i++) {
+        if (form == SHORTS) {
+            Dot dot = dot_shorts((Dot){(vi)w[i], (vi)sums[i]}, LANES == 8 ? w[i] : x, x);
+            w[i] = (vu)dot.sum, sums[i] = (vf)dot.narrow;
+            continue;
+        }
         if (form != BYTES) {
             sums[i] = dot_floats(sums[i], form, x, x);
             continue;
@@ -35,7 +40,8 @@ INLINE double spin_as(Form form, int rounds) {
 }
 
 static double spin(Form form, int rounds) {
-    return form == FLOATS  ? spin_as(FLOATS, rounds)
-           : form == BF16S ? spin_as(BF16S, rounds)
-                           : spin_as(BYTES, rounds);
+    return form == FLOATS   ? spin_as(FLOATS, rounds)
+           : form == BF16S  ? spin_as(BF16S, rounds)
+           : form == SHORTS ? spin_as(SHORTS, rounds)
+                            : spin_as(BYTES, rounds);
 }

@@ -15,7 +15,8 @@ typedef enum {
     FLOATS, // 8 columns a step
     BF16S,  // 16 columns a step
     BYTES,  // 32 columns a step, in a Packet
-    FORMS
+    FORMS,
+    SHORTS // attention's pairs of int16, which no matrix takes
 } Form;
 
 // Unpacked weights are unsigned and stand for q - zero. Starting a dot product from
@@ -41,19 +42,32 @@ typedef struct {
 
 // ---- Attention
 
-// The cache comes in segments. For one layer and KV head, a segment holds its keys as
-// [SEGMENT / PAGE][head_dim][PAGE], so that a lane is a key, and then values [SEGMENT][head_dim].
-// Larger segments need fewer merges; smaller ones split better among threads.
+// The cache comes in segments. Larger ones need fewer merges; smaller ones split better among threads.
+// For one layer and KV head a segment holds, in words of one f32 or, if it is narrow, of two int16:
+//   scales  [2][SEGMENT], of the keys and of the values; only if it is narrow
+//   keys    [SEGMENT / PAGE][words for head_dim][PAGE], so that a lane is a key
+//   values  [words for SEGMENT][head_dim]
 enum { SEGMENT = 256, PAGE = 32 };
 
 typedef struct {
     uint8_t *data;
     int head_dim;
-    bool half; // f16, else f32
+    bool narrow;
 } Segment;
 
-static inline size_t segment_bytes(int head_dim, bool half) {
-    return (size_t)2 * SEGMENT * (size_t)head_dim * (half ? 2 : 4);
+static inline int words_for(Segment segment, int numbers) {
+    return segment.narrow ? (numbers + 1) / 2 : numbers;
+}
+
+// From the start of a segment to the end of its first `pages` of keys.
+static inline size_t key_bytes(Segment segment, int pages) {
+    return (size_t)(segment.narrow * 2 * SEGMENT + pages * words_for(segment, segment.head_dim) * PAGE) *
+           sizeof(float);
+}
+
+static inline size_t segment_bytes(Segment segment) {
+    return key_bytes(segment, SEGMENT / PAGE) +
+           (size_t)(words_for(segment, SEGMENT) * segment.head_dim) * sizeof(float);
 }
 
 // A softmax-weighted sum over some of the keys, not yet divided by the total weight.

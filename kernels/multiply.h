@@ -70,7 +70,7 @@ INLINE void pack_bytes(Packet *packet, const vf x[TILE / LANES]) {
 }
 
 INLINE size_t step_bytes(Form form) { return form == BYTES ? sizeof(Packet) : 8 * sizeof(float); }
-INLINE int step_columns(Form form) { return form == FLOATS ? 8 : form == BF16S ? 16 : TILE; }
+INLINE int step_columns(Form form) { return form == FLOATS ? 8 : form == BYTES ? TILE : 16; }
 
 INLINE void pack_as(uint8_t *packed, Form form, int token, int count, const float *x, int cols) {
     size_t size = step_bytes(form);

@@ -18,6 +18,7 @@
 //   add_fifth_bits(q, h, j)   adds 16 to byte i of each lane where that lane of h has bit 4j + i
 //   dot_bytes(dot, w, x, bits, j)  adds to each lane the products of its four bytes with x's. This is
 //                             step j of 8, on weights of `bits` bits; dot.sum is whole after the last
+//   dot_shorts(dot, w, x)     likewise for two int16; shorts_total(dot) gives the lanes' sums
 //   dot_bf16(sum, w, x)       likewise for two bf16 numbers; only where HAS_BF16 is defined
 #ifndef PHASOR_VEC_H
 #define PHASOR_VEC_H
@@ -54,7 +55,7 @@ typedef uint16_t vu16 __attribute__((vector_size(2 * LANES)));
 typedef int8_t vi8 __attribute__((vector_size(LANES)));
 
 typedef struct {
-    vi sum, narrow; // `narrow` is for sums that an instruction set keeps in 16 bits for a while
+    vi sum, narrow; // `narrow` is for sums that an instruction set keeps apart for a while
 } Dot;
 
 INLINE vf splat(float x) { return x - (vf){0}; }

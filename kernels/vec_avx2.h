@@ -61,3 +61,11 @@ INLINE Dot dot_bytes(Dot dot, vu w, vu x, int bits, int j) {
         __asm__ volatile("" : "+x"(dot.sum));
     return dot;
 }
+
+INLINE Dot dot_shorts(Dot dot, vu w, vu x) {
+    dot.sum = (vi)((vu)dot.sum + (vu)_mm256_madd_epi16((__m256i)w, (__m256i)x));
+    __asm__ volatile("" : "+x"(dot.sum)); // likewise
+    return dot;
+}
+
+INLINE vi shorts_total(Dot dot) { return dot.sum; }

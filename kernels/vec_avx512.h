@@ -51,4 +51,12 @@ INLINE Dot dot_bytes(Dot dot, vu w, vu x, int bits, int j) {
     return dot;
 }
 
+INLINE Dot dot_shorts(Dot dot, vu w, vu x) {
+    __asm__("" : "+v"(w)); // or gcc loads w again for each x
+    dot.sum = (vi)_mm512_dpwssd_epi32((__m512i)dot.sum, (__m512i)w, (__m512i)x);
+    return dot;
+}
+
+INLINE vi shorts_total(Dot dot) { return dot.sum; }
+
 INLINE vf dot_bf16(vf sum, vu w, vu x) { return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)x); }

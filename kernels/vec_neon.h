@@ -3,7 +3,7 @@
 
 #define TABLE KERNELS_NEON
 #define TABLE_NAME "neon"
-enum { GROUPS = 2, TOKENS = 4, QUERIES = 12, FUSED = 1, UNSIGNED_BYTES = 0 };
+enum { GROUPS = 2, TOKENS = 4, QUERIES = 6, FUSED = 1, UNSIGNED_BYTES = 0 };
 
 INLINE vf vfma(vf a, vf b, vf c) { return (vf)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
 INLINE vf larger(vf a, vf b) { return (vf)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
@@ -38,3 +38,11 @@ INLINE Dot dot_bytes(Dot dot, vu w, vu x, int bits, int j) {
     dot.sum = (vi)vdotq_s32((int32x4_t)dot.sum, (int8x16_t)w, (int8x16_t)x);
     return dot;
 }
+
+// Each product has a lane of its own until the end.
+INLINE Dot dot_shorts(Dot dot, vu w, vu x) {
+    return (Dot){(vi)vmlal_s16((int32x4_t)dot.sum, vget_low_s16((int16x8_t)w), vget_low_s16((int16x8_t)x)),
+                 (vi)vmlal_high_s16((int32x4_t)dot.narrow, (int16x8_t)w, (int16x8_t)x)};
+}
+
+INLINE vi shorts_total(Dot dot) { return (vi)vpaddq_s32((int32x4_t)dot.sum, (int32x4_t)dot.narrow); }

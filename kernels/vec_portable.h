@@ -61,3 +61,10 @@ INLINE Dot dot_bytes(Dot dot, vu w, vu x, int bits, int j) {
     dot.sum += ((vi)(sums << 16) >> 16) + ((vi)sums >> 16);
     return dot;
 }
+
+INLINE Dot dot_shorts(Dot dot, vu w, vu x) {
+    vi low = ((vi)(w << 16) >> 16) * ((vi)(x << 16) >> 16), high = ((vi)w >> 16) * ((vi)x >> 16);
+    return (Dot){.sum = (vi)((vu)dot.sum + (vu)low + (vu)high)}; // unsigned, as spare lanes may overflow
+}
+
+INLINE vi shorts_total(Dot dot) { return dot.sum; }

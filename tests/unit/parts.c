@@ -80,7 +80,7 @@ static void check_activations(const Kernels *k) {
 
 // The portable f16 conversions are our own, so they are held to the processor's.
 static void check_halves(const Kernels *k, const Kernels *best) {
-    enum { ALL = 1 << 16, HEAD = 64 };
+    enum { ALL = 1 << 16 };
     uint16_t *halves = scratch(ALL, sizeof *halves);
     float *a = scratch(ALL, sizeof *a), *b = scratch(ALL, sizeof *b);
     for (int i = 0; i < ALL; i++) halves[i] = (uint16_t)i;
@@ -88,14 +88,57 @@ static void check_halves(const Kernels *k, const Kernels *best) {
     k->widen(a, &matrix, 0), best->widen(b, &matrix, 0);
     for (int i = 0; i < ALL; i++) EXPECT(a[i] == b[i] || (isnan(a[i]) && isnan(b[i])));
 
-    size_t bytes = segment_bytes(HEAD, true);
-    Segment one = {scratch(bytes, 1), HEAD, true}, other = {scratch(bytes, 1), HEAD, true};
-    for (int i = 0; i < 0x7BFF; i++)
-        a[i] = (b[i] + b[i + 1]) / 2, b[i] = -a[i] * 1.0002f; // ties, and near ties
-    for (size_t at = 0; at + HEAD < 0x7BFF; at += HEAD) {
-        k->remember(one, 0, a + at, b + at), best->remember(other, 0, a + at, b + at);
-        EXPECT(memcmp(one.data, other.data, bytes) == 0);
+    for (int i = 0; i < 2 * 0x7BFF; i++) { // a Q4_0 block's scale is its largest weight over -8
+        float tie = (b[i / 2] + b[i / 2 + 1]) / 2, block[TILE] = {i % 2 ? -8 * tie : 8.0016f * tie};
+        uint8_t one[18], other[18];
+        k->quantize(one, Q4_0, block, TILE), best->quantize(other, Q4_0, block, TILE);
+        EXPECT(memcmp(one, other, 2) == 0);
     }
+}
+
+typedef enum { ORDINARY, LARGEST_SUMS, OUTLIERS, SINK, PAST_F16, ZEROS_ONLY, HEAD_CASES } HeadCase;
+
+// Number d of a slot's key or value. The query is slot 3's key.
+static float head_number(HeadCase kind, int slot, int d, bool is_value, uint64_t *seed) {
+    float x = (float)next_random(seed);
+    if (kind == LARGEST_SUMS) return d == 1 ? -3 : 0;
+    if (kind == OUTLIERS) return d == 2 ? 40 + x / 10 : x;
+    if (kind == SINK) return slot != 3 ? x : is_value ? x / 100 : 1.5f * x;
+    return kind == ZEROS_ONLY ? 0 : kind == PAST_F16 && is_value ? 1e9f * x : x;
+}
+
+// The 16-bit cache against float64. The slots that the query cannot see hold NaN.
+static void check_narrow_attention(const Kernels *k, HeadCase kind, int head_dim, Range seen) {
+    Segment segment = {.head_dim = head_dim, .narrow = true};
+    segment.data = scratch(segment_bytes(segment) + PAGE * sizeof(float), 1);
+    float(*keys)[128] = scratch(SEGMENT, sizeof *keys), (*values)[128] = scratch(SEGMENT, sizeof *values);
+    uint64_t seed = 7;
+    for (int slot = 0; slot < SEGMENT; slot++) {
+        for (int d = 0; d < head_dim; d++) {
+            keys[slot][d] = head_number(kind, slot, d, false, &seed);
+            values[slot][d] =
+                slot < seen.from || slot >= seen.to ? NAN : head_number(kind, slot, d, true, &seed);
+        }
+        k->remember(segment, slot, keys[slot], values[slot]);
+    }
+
+    double scale = 1 / sqrt(head_dim), total = 0, want[128] = {0}, size = 0, error = 0;
+    for (int slot = seen.from; slot < seen.to; slot++) {
+        double score = 0;
+        for (int d = 0; d < head_dim; d++) score += (double)keys[3][d] * keys[slot][d] * scale;
+        total += exp(score);
+        for (int d = 0; d < head_dim; d++) want[d] += exp(score) * values[slot][d];
+    }
+    Query query = {keys[3], seen.from, seen.to, scratch(partial_bytes(head_dim), 1)};
+    k->attend(&query, 1, segment, (float)scale, (Ahead){0});
+    for (int d = 0; d < head_dim; d++)
+        size += pow(want[d] / total, 2),
+            error += pow(query.result->sum[d] / query.result->total - want[d] / total, 2);
+    EXPECT_NEAR(sqrt(error), 0, 1e-3 * sqrt(size));
+
+    query.to = SEGMENT, query.result->total = 0;
+    k->attend(&query, 1, segment, (float)scale, (Ahead){0});
+    EXPECT(isnan(query.result->total) == (seen.to < SEGMENT));
 }
 
 void kernel_corners(const char *unused) {
@@ -104,6 +147,10 @@ void kernel_corners(const char *unused) {
         for (Type type = Q8_0; type <= Q6_K; type++) check_large_products(kernels_available(i), type);
         check_activations(kernels_available(i));
         check_halves(kernels_available(i), kernels_available(0));
+        for (HeadCase kind = 0; kind < HEAD_CASES; kind++) {
+            check_narrow_attention(kernels_available(i), kind, 128, (Range){0, SEGMENT});
+            check_narrow_attention(kernels_available(i), kind, 21, (Range){3, 77});
+        }
     }
 }
 
