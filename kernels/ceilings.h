@@ -22,7 +22,7 @@ INLINE double spin_as(Form form, int rounds) {
     for (int round = 0; round < rounds; round++) UNROLL
     for (int i = 0; i < CHAINS; i++) {
         if (form == SHORTS) {
-            Dot dot = dot_shorts((Dot){(vi)w[i], (vi)sums[i]}, LANES == 8 ? w[i] : x, x);
+            Dot dot = dot_shorts((Dot){(vi)w[i], (vi)sums[i]}, UNSIGNED_BYTES ? x : w[i], x);
             w[i] = (vu)dot.sum, sums[i] = (vf)dot.narrow;
             continue;
         }
