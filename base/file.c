@@ -37,6 +37,9 @@ static bool map_descriptor(Span *file, int descriptor, ph_error *err) {
     if (status.st_size == 0) return fail(err, PH_FORMAT, "is empty (0 bytes); download it again");
     void *data = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
     if (data == MAP_FAILED) return fail(err, PH_IO, "cannot be mapped: %s", strerror(errno));
+#ifdef MADV_HUGEPAGE // what is read from disk then comes in huge pages, with far fewer faults and TLB misses
+    madvise(data, (size_t)status.st_size, MADV_HUGEPAGE);
+#endif
     *file = (Span){data, (size_t)status.st_size};
     return true;
 }
