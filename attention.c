@@ -42,7 +42,7 @@ static Partial *partial_at(const ph_session *session, const Plan *plan, int slic
     const ph_config *c = &session->model->config;
     uint8_t *start = session->activations.partials.data;
     size_t index =
-        ((size_t)slice * (size_t)plan->batch->count + (size_t)row) * (size_t)c->n_heads + (size_t)head;
+        ((size_t)slice * (size_t)c->n_heads + (size_t)head) * (size_t)plan->batch->count + (size_t)row;
     return (Partial *)(start + -(uintptr_t)start % sizeof(Partial) + index * partial_bytes(c->head_dim));
 }
 
@@ -92,9 +92,10 @@ typedef struct {
     Range segments;
 } Task;
 
-static Task task_at(const Plan *plan, int n_kv_heads, int index) {
-    Task task = {&plan->runs[index / plan->slices / n_kv_heads],
-                 index / plan->slices % n_kv_heads,
+// KV head by KV head, as the projections and the rotation are shared out.
+static Task task_at(const Plan *plan, int index) {
+    Task task = {&plan->runs[index / plan->slices % plan->n_runs],
+                 index / plan->slices / plan->n_runs,
                  index % plan->slices,
                  {0, 0}};
     task.segments = (Range){task.slice, plan->slices > 1 ? min_int(task.slice + 1, task.run->n_segments)
@@ -159,10 +160,10 @@ void attend(Worker *w, int layer, const Batch *batch) {
     make_plan(&plan, w, layer, batch);
     int group = c->n_heads / c->n_kv_heads, n_tasks = plan.n_runs * c->n_kv_heads * plan.slices;
 
-    // Later rows see more keys, so tasks are dealt like cards and not cut into blocks.
-    for (int i = w->member->index; i < n_tasks; i += w->member->size) {
-        Task task = task_at(&plan, c->n_kv_heads, i), next = {0};
-        if (i + w->member->size < n_tasks) next = task_at(&plan, c->n_kv_heads, i + w->member->size);
+    Range share = team_deal(w->member, n_tasks);
+    for (int i; (i = team_take(w->member)) >= 0;) {
+        Task task = task_at(&plan, i), next = {0};
+        if (i + 1 < share.to) next = task_at(&plan, i + 1);
         run_task(w, &plan, &task, keys_of(&plan, &next, next.segments.from));
         for (int row = task.run->rows.from; row < task.run->rows.to && plan.slices == 1; row++)
             for (int j = 0; j < group; j++) finish_head(w, &plan, row, task.kv_head * group + j);
@@ -170,7 +171,7 @@ void attend(Worker *w, int layer, const Batch *batch) {
     team_wait(w->member);
     if (plan.slices == 1) return;
 
-    Range share = team_share(w->member, batch->count * c->n_heads);
+    share = team_share(w->member, batch->count * c->n_heads);
     for (int i = share.from; i < share.to; i++) finish_head(w, &plan, i / c->n_heads, i % c->n_heads);
     team_wait(w->member);
 }

@@ -13,11 +13,14 @@ typedef struct {
     const float *bias; // [rows] or NULL
 } Part;
 
-// Matrices that take the same input. Threads share out their tiles of TILE rows.
+// Matrices that take the same input. Threads share out their tiles of TILE rows, which are counted
+// group by group, so that what belongs together falls to one thread: a tile of gate and its tile of
+// up, or a KV head and its queries.
 typedef struct Projection {
     const Part *parts; // q, k, v; gate, up; or just one
     int n_parts, n_tiles;
-    const struct Projection *next; // in the pass, so that it can be prefetched
+    int group_tiles, part_tiles[3]; // in one group: all its tiles, and each part's
+    const struct Projection *next;  // in the pass, so that it can be prefetched
 } Projection;
 
 typedef struct {

@@ -105,20 +105,25 @@ static bool bind_all(ph_model *model, ph_error *err) {
     return true;
 }
 
-static Projection projection_of(const Part *parts, int n_parts, const Projection *next) {
-    Projection projection = {parts, n_parts, 0, next};
-    for (int i = 0; i < n_parts; i++) projection.n_tiles += divide_up(parts[i].matrix.rows, TILE);
+static Projection projection_of(const Part *parts, int n_parts, int n_groups, const Projection *next) {
+    Projection projection = {parts, n_parts, .next = next};
+    for (int i = 0; i < n_parts; i++)
+        projection.group_tiles += projection.part_tiles[i] = divide_up(parts[i].matrix.rows, TILE) / n_groups;
+    projection.n_tiles = n_groups * projection.group_tiles;
     return projection;
 }
 
 static void link_projections(ph_model *model) {
-    model->classifier = projection_of(&model->parts[PH_CLASSIFIER], 1, &model->layers[0].qkv);
+    const ph_config *c = &model->config;
+    model->classifier = projection_of(&model->parts[PH_CLASSIFIER], 1, 1, &model->layers[0].qkv);
     for (int l = 0; l < model->config.n_layers; l++) {
         Layer *layer = &model->layers[l];
-        layer->qkv = projection_of(&layer->parts[PH_QUERY], 3, &layer->out);
-        layer->out = projection_of(&layer->parts[PH_OUT], 1, &layer->gate_up);
-        layer->gate_up = projection_of(&layer->parts[PH_GATE], 2, &layer->down);
-        layer->down = projection_of(&layer->parts[PH_DOWN], 1,
+        layer->qkv =
+            projection_of(&layer->parts[PH_QUERY], 3, c->head_dim % TILE ? 1 : c->n_kv_heads, &layer->out);
+        layer->out = projection_of(&layer->parts[PH_OUT], 1, 1, &layer->gate_up);
+        layer->gate_up =
+            projection_of(&layer->parts[PH_GATE], 2, divide_up(c->hidden_dim, TILE), &layer->down);
+        layer->down = projection_of(&layer->parts[PH_DOWN], 1, 1,
                                     l + 1 < model->config.n_layers ? &layer[1].qkv : &model->classifier);
     }
 }

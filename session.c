@@ -79,7 +79,7 @@ static bool allocate_scratch(ph_session *s, ph_error *err) {
         return false;
     for (Worker *w = s->workers; w < s->workers + s->options.threads; w++) {
         w->session = s, w->kernels = s->kernels;
-        if (!ALLOCATE(w->row, &s->arena, widest, err) ||
+        if (!ALLOCATE(w->row, &s->arena, widest + TILE, err) ||
             !ALLOCATE(w->sums[0], &s->arena, PASS_ROWS * TILE, err) ||
             !ALLOCATE(w->sums[1], &s->arena, PASS_ROWS * TILE, err) ||
             !allocate_input(&w->own, s, FEW_ROWS, widest, err))
@@ -182,7 +182,7 @@ static bool reserve_run(ph_session *session, ph_sequence *sequence, int end, int
 // ---- Running
 
 // A thread needs about this many multiplications a layer to be worth its barriers.
-enum { WORK_PER_THREAD = 150000 };
+enum { WORK_PER_THREAD = 75000 };
 
 static int threads_for(const ph_session *session, const Batch *batch) {
     const ph_config *c = &session->model->config;

@@ -2,6 +2,7 @@
 
 #include <sched.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,33 +10,66 @@
 #include <omp.h>
 #endif
 
-// A token passes some 200 barriers, and OpenMP's own makes a system call at each.
-struct Barrier {
-    _Alignas(64) atomic_uint arrivals;
+// One for each member's items that nobody has taken yet, and one more to count arrivals at the barrier.
+struct Slot {
+    _Alignas(128) _Atomic uint64_t value; // the items are from + (to << 32)
 };
 
 // Spinning longer wakes sooner, but starves a teammate that shares the processor.
 enum { SPINS = 20000 };
 
+// A token passes some 200 barriers, and OpenMP's own makes a system call at each.
 void team_wait(Member *me) {
     if (me->size == 1) return;
-    unsigned goal =
-        (atomic_fetch_add(&me->barrier->arrivals, 1) / (unsigned)me->size + 1) * (unsigned)me->size;
-    for (long spins = 0; atomic_load_explicit(&me->barrier->arrivals, memory_order_acquire) < goal; spins++)
+    _Atomic uint64_t *arrivals = &me->slots[me->size].value;
+    uint64_t size = (uint64_t)me->size, goal = (atomic_fetch_add(arrivals, 1) / size + 1) * size;
+    for (long spins = 0; atomic_load_explicit(arrivals, memory_order_acquire) < goal; spins++)
         if (spins > SPINS) sched_yield();
 }
 
+static uint64_t to_word(int from, int to) { return (uint64_t)from + ((uint64_t)to << 32); }
+
+// Taking stalls a thread, so an owner takes half of what it has left at once.
+static int half_way(int from, int to) { return from + (to - from) / 2 + (from < to); }
+
+Range team_deal(Member *me, int count) {
+    Range share = team_share(me, count);
+    me->taken = (Range){share.from, me->size == 1 ? share.to : half_way(share.from, share.to)};
+    atomic_store_explicit(&me->slots[me->index].value, to_word(me->taken.to, share.to), memory_order_relaxed);
+    return share;
+}
+
+// A helper takes a third, but not a last item: its owner has prefetched that, and would be as quick.
+static Range take_from(struct Slot *slot, bool is_own) {
+    uint64_t items = atomic_load_explicit(&slot->value, memory_order_relaxed);
+    for (;;) {
+        int from = (int)(uint32_t)items, to = (int)(items >> 32);
+        int cut = is_own ? half_way(from, to) : to - (to - from + 1) / 3;
+        Range taken = is_own ? (Range){from, cut} : (Range){cut, to};
+        if (taken.from == taken.to ||
+            atomic_compare_exchange_weak(&slot->value, &items,
+                                         is_own ? to_word(cut, to) : to_word(from, cut)))
+            return taken;
+    }
+}
+
+int team_take(Member *me) {
+    for (int i = 0; i < me->size && me->taken.from == me->taken.to; i++)
+        me->taken = take_from(&me->slots[(me->index + i) % me->size], i == 0);
+    return me->taken.from < me->taken.to ? me->taken.from++ : -1;
+}
+
 void team_run(int threads, void (*job)(Member *me, void *context), void *context) {
+    struct Slot slots[threads + 1];
+    memset(slots, 0, sizeof slots);
 #ifdef _OPENMP
     if (threads > 1) {
-        struct Barrier barrier = {0};
 #pragma omp parallel num_threads(threads)
-        job(&(Member){omp_get_thread_num(), omp_get_num_threads(), &barrier}, context);
+        job(&(Member){omp_get_thread_num(), omp_get_num_threads(), slots}, context);
         return;
     }
 #endif
-    (void)threads;
-    job(&(Member){.size = 1}, context);
+    job(&(Member){0, 1, slots}, context);
 }
 
 // The last line of a small file, or "".

@@ -104,7 +104,7 @@ INLINE void multiply_columns(float *out, const float *a, int n, const Cached *b,
     UNROLL
     for (int i = 0; i < n; i++) sums[i][0] = sums[i][1] = (Dot){0};
     for (; a + 4 <= end; a += 4) {
-        prefetch(next, (4 * sizeof(vf) * (size_t)vectors + LINE - 1) / LINE);
+        prefetch(next, 4 * sizeof(vf) * (size_t)vectors, false);
         UNROLL
         for (size_t j = 0; j < 4; j++, row += b->row_stride) add_row(sums, a + j, n, row, vectors, narrow);
     }
@@ -192,9 +192,7 @@ static void merge(Partial *into, const Partial *from, int head_dim) {
 
 // Sets the scores [from, to) that this query cannot see to -infinity, and returns the highest.
 INLINE float mask_scores(float *scores, const Query *query, int from, int to) {
-    vi lane;
-    UNROLL
-    for (int i = 0; i < LANES; i++) lane[i] = i;
+    vi lane = lane_numbers();
     vf highest = splat(-INFINITY);
     for (int slot = from; slot < to; slot += LANES) {
         vf s = load(scores + slot);
@@ -251,7 +249,7 @@ INLINE void attend_some(const Query *queries, int n, Segment segment, float scal
     from = from / LANES * LANES, to = (to + LANES - 1) / LANES * LANES;
     for (int i = 0; i < n; i++) max[i] = mask_scores(scores[i], &queries[i], from, to);
     for (int i = 0; i < n; i++)
-        prefetch(&next, 16),
+        prefetch(&next, 16 * LINE, false),
             total[i] = weigh(scores[i], &sum_scale[i], segment, from, to, max[i], score_scale[i]);
     for (int i = 0; i < n && segment.narrow; i++)
         round_to_shorts(scores[i] + from / 2, scores[i] + from, to - from, sum_scale[i]);

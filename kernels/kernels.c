@@ -2,7 +2,10 @@
 #include "kernels/vec.h"
 
 // Each of these builds on the ones before it.
+#include "kernels/prefetch.h"
 #include "kernels/unpack.h"
+
+#include "kernels/pack.h"
 
 #include "kernels/multiply.h"
 

@@ -34,6 +34,15 @@ static inline size_t packed_bytes(Form form) {
     return form == FLOATS ? TILE * sizeof(float) : sizeof(Packet);
 }
 
+// Where packed input goes. Overwriting memory that other threads have read costs a round trip to them
+// for each line, so packets that they will read bypass the caches.
+typedef struct {
+    uint8_t *packed;
+    Form form;
+    int count;      // tokens
+    bool is_shared; // other threads will read it
+} Packing;
+
 // Memory that will be read next, for a kernel to prefetch while it works.
 typedef struct {
     const uint8_t *data;
@@ -92,8 +101,8 @@ typedef struct {
     const char *name;
     bool has_bf16; // native bf16 products
 
-    // Packs x [cols] as one of `count` tokens, with zeros up to a whole TILE.
-    void (*pack)(uint8_t *packed, Form form, int token, int count, const float *x, int cols);
+    // Packs x [runs][TILE]: the columns of one token, or else the same columns of each token from there on.
+    void (*pack)(Packing to, int token, const float *x, int runs, bool across_tokens);
 
     // Multiplies TILE rows, from `first` on, by every token. Returns the results [count][TILE],
     // which lie in `sums` [count][TILE]; past the matrix's last row they mean nothing.
@@ -106,7 +115,8 @@ typedef struct {
     // These work on `width` columns of results [count][TILE].
     void (*add_bias)(float *tile, const float *bias, int count, int width);
     void (*put)(float *out, size_t stride, const float *tile, int count, int width, bool add);
-    void (*activate)(float *gate, const float *up, int count, int width, bool gelu);
+    // out = activation(gate) * up, and 0 past the width. `out` may start at or before `gate`.
+    void (*activate)(float *out, const float *gate, const float *up, int count, int width, bool gelu);
 
     // out = weight * x / rms(x), or with `add`, out += that.
     void (*normalize)(float *out, const float *x, const float *weight, int n, float epsilon, bool add);

@@ -1,108 +1,22 @@
 // The matrix product: one loop for every weight type and any number of tokens.
 //
-// It unpacks one step of STRIP rows into registers, straight from the mapped file, and then runs
+// It unpacks one step of a strip of rows into registers, straight from the mapped file, and then runs
 // through the tokens, broadcasting each one's words against it. Each weight is read once. Each sum
 // is built column by column in its own lane, so its bits cannot depend on what else is in the batch.
 
-enum { STRIP = GROUPS * LANES, LINE = 64 };
+enum { WIDTH = TILE / LANES };
 
-// ---- Prefetching
-
+// Which copy of the loop this is. All but the count are constants.
 typedef struct {
-    const uint8_t *at, *end;
-} Prefetch;
+    Type type;
+    Form form;
+    int count;      // of tokens
+    bool is_single; // the count is 1, and the sums stay in registers
+    int groups;     // vectors of rows that are unpacked together, up to GROUPS
+    int rows;       // in a strip: a multiple of those
+} Case;
 
-INLINE Prefetch prefetch_start(Ahead ahead) {
-    return (Prefetch){ahead.data, ahead.size ? ahead.data + ahead.size : ahead.data};
-}
-
-// Into the second-level cache, which can wait for more lines at once than the first. A busy processor
-// drops such requests, so each line is asked for twice: once LEAD bytes early, and then in its turn.
-INLINE void prefetch(Prefetch *p, size_t lines) {
-    enum { LEAD = 8192 };
-    if (p->at >= p->end) return;
-    UNROLL
-    for (size_t i = 0; i < lines; i++) {
-        __builtin_prefetch(p->at + i * LINE + LEAD, 0, 2);
-        __builtin_prefetch(p->at + i * LINE, 0, 2);
-    }
-    p->at += lines * LINE;
-}
-
-INLINE void prefetch_rest(Prefetch *p) {
-    while (p->at < p->end) prefetch(p, 1);
-}
-
-// Other threads hold what is about to be overwritten, so it is asked for this many tokens early.
-enum { CLAIM_AHEAD = 8 };
-INLINE void claim(const void *p) { __builtin_prefetch(p, 1); }
-
-// ---- Packing the input
-
-INLINE void pack_bytes(Packet *packet, const vf x[TILE / LANES]) {
-    vi peak = {0}; // compared as integers, so that a NaN wins and is passed on
-    UNROLL
-    for (int i = 0; i < TILE / LANES; i++) peak = larger_int(peak, (vi)x[i] & 0x7FFFFFFF);
-    UNROLL
-    for (int d = LANES / 2; d; d /= 2) peak = larger_int(peak, (vi)swap_lanes((vf)peak, d));
-    float scale = ((vf)peak)[0] * (1.0f / 127), inverse = scale > 1e-36f ? 1 / scale : 0;
-
-    vu sums = {0}; // of the first 16 columns in each lane's low half, of the others in its high half
-    UNROLL
-    for (int i = 0; i < TILE / LANES; i++) {
-        vu q = (vu)(x[i] * inverse + ROUNDER) - ROUNDER_BITS;
-        vi8 bytes = to_bytes((vi)q);
-        memcpy(packet->q + (size_t)i * LANES, &bytes, sizeof bytes);
-        sums += q << i * LANES / 16 * 16;
-    }
-    UNROLL
-    for (int d = LANES / 2; d; d /= 2) sums += (vu)swap_lanes((vf)sums, d);
-    int32_t low = (int16_t)sums[0], high = (int16_t)((sums[0] + 0x8000) >> 16), sum = low + high;
-
-    int32_t base = FUSED ? ROUNDER_BITS : 0;
-    packet->scale = scale, packet->sum = scale * (float)sum;
-    packet->start[ZERO_0] = base;
-    packet->start[ZERO_8] = base - 8 * sum;
-    packet->start[ZERO_16] = base - 16 * sum;
-    packet->start[ZERO_128] = UNSIGNED_BYTES ? base - 128 * sum : base;
-    packet->start[ZERO_32_LOW] = base - 32 * low;
-    packet->start[ZERO_32_HIGH] = base - 32 * high;
-}
-
-INLINE size_t step_bytes(Form form) { return form == BYTES ? sizeof(Packet) : 8 * sizeof(float); }
-INLINE int step_columns(Form form) { return form == FLOATS ? 8 : form == BYTES ? TILE : 16; }
-
-INLINE void pack_as(uint8_t *packed, Form form, int token, int count, const float *x, int cols) {
-    size_t size = step_bytes(form);
-    int steps = TILE / step_columns(form);
-    packed += (size_t)token * size;
-    for (int c = 0; c < cols; c += TILE) {
-        vf v[TILE / LANES];
-        vu16 rounded[TILE / LANES];
-        UNROLL
-        for (int i = 0; i < TILE / LANES; i++) {
-            v[i] = load_some(x + c + (size_t)i * LANES, cols - c - i * LANES, 0);
-            rounded[i] = __builtin_convertvector(((vu)v[i] + 0x7FFF + ((vu)v[i] >> 16 & 1)) >> 16, vu16);
-        }
-        const uint8_t *words = form == FLOATS ? (uint8_t *)v : (uint8_t *)rounded;
-        UNROLL
-        for (int i = 0; i < steps; i++, packed += (size_t)count * size) {
-            if (token + CLAIM_AHEAD < count) claim(packed + CLAIM_AHEAD * size);
-            if (form == BYTES)
-                pack_bytes((Packet *)packed, v);
-            else
-                memcpy(packed, words + (size_t)i * size, size);
-        }
-    }
-}
-
-static void pack(uint8_t *packed, Form form, int token, int count, const float *x, int cols) {
-    if (form == FLOATS) pack_as(packed, FLOATS, token, count, x, cols);
-    if (form == BF16S) pack_as(packed, BF16S, token, count, x, cols);
-    if (form == BYTES) pack_as(packed, BYTES, token, count, x, cols);
-}
-
-// ---- One step of the weights against `n` tokens. Sums are [token][TILE / LANES].
+// ---- One step of the weights against `n` tokens. Sums are [token][WIDTH].
 
 INLINE vf dot_floats(vf sum, Form form, vu w, vu x) {
 #ifdef HAS_BF16
@@ -112,21 +26,22 @@ INLINE vf dot_floats(vf sum, Form form, vu w, vu x) {
     return vfma((vf)w, (vf)x, sum);
 }
 
-INLINE void add_floats(vf (*sums)[TILE / LANES], const Step w[GROUPS], Form form, const uint8_t *x, int n) {
+INLINE void add_floats(vf *sums, const Step w[GROUPS], Case c, const uint8_t *x, int n) {
+    Form form = c.form;
     vf sum[TOKENS][GROUPS];
     UNROLL
     for (int t = 0; t < n; t++) UNROLL
-    for (int g = 0; g < GROUPS; g++) sum[t][g] = sums[t][g];
+    for (int g = 0; g < c.groups; g++) sum[t][g] = sums[t * WIDTH + g];
     UNROLL
     for (size_t j = 0; j < 8; j++) UNROLL
     for (int t = 0; t < n; t++) {
         vu word = splat_word(x + (size_t)t * step_bytes(form) + 4 * j);
         UNROLL
-        for (int g = 0; g < GROUPS; g++) sum[t][g] = dot_floats(sum[t][g], form, w[g].q[j], word);
+        for (int g = 0; g < c.groups; g++) sum[t][g] = dot_floats(sum[t][g], form, w[g].q[j], word);
     }
     UNROLL
     for (int t = 0; t < n; t++) UNROLL
-    for (int g = 0; g < GROUPS; g++) sums[t][g] = sum[t][g];
+    for (int g = 0; g < c.groups; g++) sums[t * WIDTH + g] = sum[t][g];
 }
 
 INLINE Zero zero_of(Type type, int half) {
@@ -141,14 +56,15 @@ INLINE vf scale_dot(vi dot, vf scale) {
     return FUSED ? vfma((vf)dot, scale, scale * -ROUNDER) : to_floats(dot) * scale;
 }
 
-INLINE void add_bytes(vf (*sums)[TILE / LANES], const Step w[GROUPS], Type type, const Packet *x, int n) {
+INLINE void add_bytes(vf *sums, const Step w[GROUPS], Case c, const Packet *x, int n) {
+    Type type = c.type;
     int halves = type == Q6_K ? 2 : 1, words = 8 / halves;
     UNROLL
     for (int half = 0; half < halves; half++) {
         Dot dot[TOKENS][GROUPS];
         UNROLL
         for (int t = 0; t < n; t++) UNROLL
-        for (int g = 0; g < GROUPS; g++)
+        for (int g = 0; g < c.groups; g++)
             dot[t][g] = (Dot){.sum = (vi)splat_word(&x[t].start[zero_of(type, half)])};
         UNROLL
         for (int i = 0; i < words; i++) UNROLL
@@ -156,41 +72,40 @@ INLINE void add_bytes(vf (*sums)[TILE / LANES], const Step w[GROUPS], Type type,
             int j = half * words + i;
             vu word = splat_word(x[t].q + (size_t)4 * j);
             UNROLL
-            for (int g = 0; g < GROUPS; g++)
+            for (int g = 0; g < c.groups; g++)
                 dot[t][g] = dot_bytes(dot[t][g], w[g].q[j], word, LAYOUTS[type].bits, j);
         }
         UNROLL
         for (int t = 0; t < n; t++) UNROLL
-        for (int g = 0; g < GROUPS; g++) {
-            vf sum = vfma(scale_dot(dot[t][g].sum, w[g].scale[half]), splat(x[t].scale), sums[t][g]);
-            sums[t][g] = LAYOUTS[type].has_minimum ? vfma(w[g].minimum, splat(x[t].sum), sum) : sum;
+        for (int g = 0; g < c.groups; g++) {
+            vf sum = vfma(scale_dot(dot[t][g].sum, w[g].scale[half]), splat(x[t].scale), sums[t * WIDTH + g]);
+            sums[t * WIDTH + g] = LAYOUTS[type].has_minimum ? vfma(w[g].minimum, splat(x[t].sum), sum) : sum;
         }
     }
 }
 
 // ---- The loop
 
-INLINE void add_step(vf (*sums)[TILE / LANES], const Step w[GROUPS], Type type, Form form, const uint8_t *x,
-                     int count) {
+INLINE void add_step(vf *sums, const Step w[GROUPS], Case c, const uint8_t *x) {
     int t = 0;
-    for (; t + TOKENS <= count; t += TOKENS, x += TOKENS * step_bytes(form))
-        form == BYTES ? add_bytes(sums + t, w, type, (const Packet *)x, TOKENS)
-                      : add_floats(sums + t, w, form, x, TOKENS);
-    for (; t < count; t++, x += step_bytes(form))
-        form == BYTES ? add_bytes(sums + t, w, type, (const Packet *)x, 1)
-                      : add_floats(sums + t, w, form, x, 1);
+    for (; t + TOKENS <= c.count; t += TOKENS, x += TOKENS * step_bytes(c.form))
+        c.form == BYTES ? add_bytes(sums + (size_t)t * WIDTH, w, c, (const Packet *)x, TOKENS)
+                        : add_floats(sums + (size_t)t * WIDTH, w, c, x, TOKENS);
+    for (; t < c.count; t++, x += step_bytes(c.form))
+        c.form == BYTES ? add_bytes(sums + (size_t)t * WIDTH, w, c, (const Packet *)x, 1)
+                        : add_floats(sums + (size_t)t * WIDTH, w, c, x, 1);
 }
 
 // Where a strip would reach outside the matrix, the `columns` at (row, column) are copied out first,
 // with zeros around them. Q8_RAGGED always goes this way, and arrives as f32.
 enum { FLOAT_BLOCK = 4 * LINE, COPY_STRIDE = FLOAT_BLOCK + LINE };
 
-static void copy_edge(uint8_t copy[STRIP][COPY_STRIDE], const Matrix *matrix, int row, int column,
+static void copy_edge(uint8_t copy[TILE][COPY_STRIDE], const Matrix *matrix, int row, int rows, int column,
                       int columns) {
     const Layout *layout = &LAYOUTS[matrix->type];
     size_t stride = row_bytes(matrix), offset = (size_t)(column / layout->columns) * (size_t)layout->bytes;
     size_t size = (size_t)(columns / layout->columns) * (size_t)layout->bytes;
-    for (int r = 0; r < STRIP; r++) {
+    for (int r = 0; r < rows; r++) {
         for (size_t at = 0; at < COPY_STRIDE; at += sizeof(vf)) store(copy[r] + at, splat(0));
         if (row + r >= matrix->rows) continue;
         if (matrix->type != Q8_RAGGED)
@@ -200,8 +115,8 @@ static void copy_edge(uint8_t copy[STRIP][COPY_STRIDE], const Matrix *matrix, in
     }
 }
 
-INLINE void copy_lines(uint8_t copy[STRIP][COPY_STRIDE], const uint8_t *weights, size_t stride) {
-    for (size_t r = 0; r < STRIP; r++, weights += stride) {
+INLINE void copy_lines(uint8_t copy[TILE][COPY_STRIDE], const uint8_t *weights, int rows, size_t stride) {
+    for (int r = 0; r < rows; r++, weights += stride) {
         UNROLL
         for (size_t at = 0; at < FLOAT_BLOCK; at += sizeof(vf)) store(copy[r] + at, load(weights + at));
     }
@@ -215,94 +130,123 @@ static vf group_scales(const Matrix *matrix, int row, int column) {
     return scales;
 }
 
-// STRIP rows of one quantised block, or of up to FLOAT_BLOCK bytes of floats.
+// A strip's part of one quantised block, or of up to FLOAT_BLOCK bytes of floats.
 typedef struct {
     const uint8_t *data;
     size_t stride;
     int row, column, columns; // where it is in the matrix
 } Block;
 
-// Returns where the next block's input starts.
-INLINE const uint8_t *add_block(vf (*sums)[TILE / LANES], const Matrix *matrix, Type type, Block block,
-                                Form form, const uint8_t *x, int count, Prefetch *next) {
-    int per_step = has_blocks(type) ? TILE : step_columns(form);
-    size_t step_size = (size_t)(LAYOUTS[type].bytes * per_step / LAYOUTS[type].columns); // in one row
-    size_t x_stride = (size_t)count * step_bytes(form);
-    Shared shared[GROUPS];
-    for (unsigned s = 0; s * (unsigned)per_step < (unsigned)block.columns; s++) {
-        Step w[GROUPS];
+// Step s of a block. Returns where the next step's input starts.
+INLINE const uint8_t *take_step(vf *sums, const Matrix *matrix, Case c, Block block, unsigned s,
+                                Shared shared[GROUPS], const uint8_t *x, Prefetch *next) {
+    int columns = has_blocks(c.type) ? TILE : step_columns(c.form);
+    size_t group_bytes = (size_t)(LANES * columns * LAYOUTS[c.type].bytes / LAYOUTS[c.type].columns);
+    size_t x_stride = (size_t)c.count * step_bytes(c.form);
+    Step w[GROUPS] = {0};
+    UNROLL
+    for (size_t g = 0; g < (size_t)c.groups; g++) {
+        const uint8_t *p = block.data + g * LANES * block.stride;
+        prefetch(next, group_bytes, !c.is_single || c.form != BYTES); // at the pace that it is used up
+        if (has_blocks(c.type))
+            unpack(&w[g], &shared[g], c.type, p, block.stride, s);
+        else
+            unpack_floats(&w[g], c.type, c.form, p + s * group_bytes / LANES, block.stride);
+        if (c.type == Q8_GROUPS)
+            w[g].scale[0] = group_scales(matrix, block.row + (int)g * LANES, block.column);
+        if (c.type == Q8_GROUPS && c.form == BYTES)
+            w[g].scale[0] = (vf)((vu)w[g].scale[0] & ~3u); // see scale_dot
+    }
+    if (!has_blocks(c.type) || c.form == BYTES) {
+        add_step(sums, w, c, x);
+        return x + x_stride;
+    }
+    for (int part = 0; part < TILE / 8; part++, x += x_stride) { // --precise: four steps of floats
+        Step exact[GROUPS];
         UNROLL
-        for (size_t g = 0; g < GROUPS; g++) {
-            const uint8_t *p = block.data + g * LANES * block.stride;
-            prefetch(next, step_size * LANES / LINE + 1); // a little more than this step uses up
-            if (has_blocks(type))
-                unpack(&w[g], &shared[g], type, p, block.stride, s);
-            else
-                unpack_floats(&w[g], type, form, p + s * step_size, block.stride);
-            if (type == Q8_GROUPS)
-                w[g].scale[0] = group_scales(matrix, block.row + (int)g * LANES, block.column);
-            if (type == Q8_GROUPS && form == BYTES)
-                w[g].scale[0] = (vf)((vu)w[g].scale[0] & ~3u); // see scale_dot
-        }
-        if (!has_blocks(type) || form == BYTES) {
-            add_step(sums, w, type, form, x, count);
-            x += x_stride;
-            continue;
-        }
-        for (int part = 0; part < TILE / 8; part++, x += x_stride) { // --precise: four steps of floats
-            Step exact[GROUPS];
-            UNROLL
-            for (int g = 0; g < GROUPS; g++) UNROLL
-            for (int j = 0; j < 8; j++) exact[g].q[j] = (vu)widen_column(&w[g], type, 8 * part + j);
-            add_step(sums, exact, type, form, x, count);
+        for (int g = 0; g < c.groups; g++) UNROLL
+        for (int j = 0; j < 8; j++) exact[g].q[j] = (vu)widen_column(&w[g], c.type, 8 * part + j);
+        add_step(sums, exact, c, x);
+    }
+    return x;
+}
+
+INLINE const uint8_t *add_block(vf *sums, const Matrix *matrix, Case c, Block block, const uint8_t *x,
+                                Prefetch *next) {
+    Shared shared[GROUPS];
+    if (c.is_single && c.form == BYTES && LAYOUTS[c.type].columns == 8 * TILE) {
+        UNROLL // unpacking is most of the work here, and its shifts then become constants
+        for (unsigned s = 0; s < 8; s++) x = take_step(sums, matrix, c, block, s, shared, x, next);
+        return x;
+    }
+    unsigned columns = has_blocks(c.type) ? TILE : (unsigned)step_columns(c.form);
+    for (unsigned s = 0; s * columns < (unsigned)block.columns; s++) {
+        const uint8_t *step_x = x;
+        UNROLL
+        for (int r = 0; r < c.rows; r += c.groups * LANES) {
+            Block some = block;
+            some.data += (size_t)r * block.stride, some.row += r;
+            x = take_step(sums + r / LANES, matrix, c, some, s, shared, step_x, next);
         }
     }
     return x;
 }
 
-INLINE void multiply_strip(vf (*sums)[TILE / LANES], const Matrix *matrix, Type type, int row, Form form,
-                           const uint8_t *x, int count, Prefetch *next) {
-    int columns = has_blocks(type) ? LAYOUTS[type].columns
-                                   : FLOAT_BLOCK / (type == Q8_RAGGED ? 4 : LAYOUTS[type].bytes),
-        cols = matrix->cols;
-    size_t bytes = (size_t)(columns / LAYOUTS[type].columns) * (size_t)LAYOUTS[type].bytes,
-           stride = row_bytes(matrix);
-    bool is_inside = type != Q8_RAGGED && row + STRIP <= matrix->rows;
+INLINE void multiply_strip(vf *sums, const Matrix *matrix, Case c, int row, const uint8_t *x,
+                           Prefetch *next) {
+    const Layout *layout = &LAYOUTS[c.type];
+    int columns =
+        has_blocks(c.type) ? layout->columns : FLOAT_BLOCK / (c.type == Q8_RAGGED ? 4 : layout->bytes);
+    int rows = c.rows, cols = matrix->cols;
+    size_t bytes = (size_t)(columns / layout->columns) * (size_t)layout->bytes, stride = row_bytes(matrix);
+    bool is_inside = c.type != Q8_RAGGED && row + rows <= matrix->rows;
+    // A row's last step may run into the next row, as the input there is 0.
+    bool can_overrun = is_inside && (size_t)(matrix->rows - row - rows) * stride >= step_bytes(c.form);
     // Rows a multiple of 2 KiB apart push each other out of the cache, so their lines are copied whole.
-    bool is_crowded = is_float(type) && stride % 2048 == 0;
+    bool is_crowded = is_float(c.type) && stride % 2048 == 0;
     const uint8_t *weights = matrix->data + (size_t)row * stride;
+    if (c.type == Q8_RAGGED) c.type = F32;
 
-    for (int c = 0; c < cols; c += columns, weights += bytes) {
-        _Alignas(LINE) uint8_t copy[STRIP][COPY_STRIDE];
-        Block block = {copy[0], COPY_STRIDE, row, c,
-                       has_blocks(type) || c + columns <= cols ? columns : cols - c};
-        if (!is_inside || block.columns % step_columns(form))
-            copy_edge(copy, matrix, row, c, block.columns);
+    for (int column = 0; column < cols; column += columns, weights += bytes) {
+        _Alignas(LINE) uint8_t copy[TILE][COPY_STRIDE];
+        Block block = {copy[0], COPY_STRIDE, row, column,
+                       has_blocks(c.type) || column + columns <= cols ? columns : cols - column};
+        if (!is_inside || (block.columns % step_columns(c.form) && !can_overrun))
+            copy_edge(copy, matrix, row, rows, column, block.columns);
         else if (is_crowded)
-            copy_lines(copy, weights, stride);
+            copy_lines(copy, weights, rows, stride);
         else
             block.data = weights, block.stride = stride;
-        x = add_block(sums, matrix, type == Q8_RAGGED ? F32 : type, block, form, x, count, next);
+        x = add_block(sums, matrix, c, block, x, next);
     }
+}
+
+INLINE void multiply_tile(float *out, const Matrix *matrix, Case c, int first, const uint8_t *x,
+                          Ahead ahead) {
+    Prefetch next = prefetch_start(ahead);
+    for (int r = 0; r < TILE; r += c.rows) {
+        vf *sums = (void *)(out + r);
+        vf alone[WIDTH] = {0}; // the compiler can keep these in registers
+        for (int t = 0; t < c.count && !c.is_single; t++) UNROLL
+        for (int g = 0; g < c.rows / LANES; g++) sums[t * WIDTH + g] = splat(0);
+        multiply_strip(c.is_single ? alone : sums, matrix, c, first + r, x, &next);
+        UNROLL
+        for (int g = 0; g < c.rows / LANES; g++)
+            if (c.is_single) sums[g] = alone[g];
+    }
+    prefetch_rest(&next);
 }
 
 INLINE void multiply_as(float *out, const Matrix *matrix, Type type, int first, Form form, const uint8_t *x,
                         int count, Ahead ahead) {
-    Prefetch next = prefetch_start(ahead);
-    for (int r = 0; r < TILE; r += STRIP) {
-        vf(*sums)[TILE / LANES] = (void *)(out + r);
-        if (count == 1) { // the same code, but the compiler can keep these sums in registers
-            vf alone[1][TILE / LANES] = {0};
-            multiply_strip(alone, matrix, type, first + r, form, x, 1, &next);
-            UNROLL
-            for (int g = 0; g < GROUPS; g++) sums[0][g] = alone[0][g];
-        } else {
-            for (int t = 0; t < count; t++) UNROLL
-            for (int g = 0; g < GROUPS; g++) sums[t][g] = splat(0);
-            multiply_strip(sums, matrix, type, first + r, form, x, count, &next);
-        }
-    }
-    prefetch_rest(&next);
+    // One group leaves registers for what the steps of a 256-column block share.
+    int groups = form == BYTES && LAYOUTS[type].columns > TILE ? 1 : GROUPS;
+    if (count > 1)
+        multiply_tile(out, matrix, (Case){type, form, count, false, groups, groups * LANES}, first, x, ahead);
+    else if (has_blocks(type))
+        multiply_tile(out, matrix, (Case){type, form, 1, true, groups, groups * LANES}, first, x, ahead);
+    else // Each float sum waits for the one before, so fewer rows would idle. More would stream worse.
+        multiply_tile(out, matrix, (Case){type, form, 1, true, 1, 16}, first, x, ahead);
 }
 
 // One function for each case, so that each gets the registers to itself.

@@ -17,15 +17,15 @@ static void put(float *out, size_t stride, const float *tile, int count, int wid
         }
 }
 
-// gate = activation(gate) * up. SiLU is g * sigmoid(g); tanh-GELU is g * sigmoid of a cubic in g.
-static void activate(float *gate, const float *up, int count, int width, bool gelu) {
-    for (int t = 0; t < count; t++, gate += TILE, up += TILE)
-        for (int c = 0; c < width; c += LANES) {
-            vf g = load_some(gate + c, width - c, 0);
-            vf z = gelu ? 1.59576912f * vfma(g * g, 0.044715f * g, g) : g;
-            vf denominator = 1 + power_of_two(smaller(splat(128), z * -LOG2_E));
-            store_some(gate + c, g * load_some(up + c, width - c, 0) / denominator, width - c);
-        }
+// SiLU is g * sigmoid(g); tanh-GELU is g * sigmoid of a cubic in g.
+static void activate(float *out, const float *gate, const float *up, int count, int width, bool gelu) {
+    for (int t = 0; t < count; t++, out += TILE, gate += TILE, up += TILE) UNROLL
+    for (int c = 0; c < TILE; c += LANES) {
+        vf g = load_some(gate + c, width - c, 0);
+        vf z = gelu ? 1.59576912f * vfma(g * g, 0.044715f * g, g) : g;
+        vf denominator = 1 + power_of_two(smaller(splat(128), z * -LOG2_E));
+        store(out + c, g * load_some(up + c, width - c, 0) / denominator);
+    }
 }
 
 static void normalize(float *out, const float *x, const float *weight, int n, float epsilon, bool add) {

@@ -11,6 +11,7 @@
 //   vfma(a, b, c)             a * b + c
 //   larger(a, b), smaller     of two vf; NaN if b is
 //   larger_int(a, b)          of two vi
+//   store_through(p, x)       an aligned store that may bypass the caches; it is seen after a barrier
 //   load_halves, store_halves LANES f16 numbers in memory
 //   split_halves              the two f16 numbers in each lane, as floats
 //   load_rows(w, p, stride)   transposes: lane r of w[j] is word j of the 16 bytes at p + r * stride
@@ -20,6 +21,7 @@
 //                             step j of 8, on weights of `bits` bits; dot.sum is whole after the last
 //   dot_shorts(dot, w, x)     likewise for two int16; shorts_total(dot) gives the lanes' sums
 //   dot_bf16(sum, w, x)       likewise for two bf16 numbers; only where HAS_BF16 is defined
+//   to_bytes, load_part, store_part  only where HAS_MASKS is defined; plain ones stand below
 #ifndef PHASOR_VEC_H
 #define PHASOR_VEC_H
 
@@ -70,8 +72,12 @@ INLINE vf load(const void *p) {
 
 INLINE void store(void *p, vf x) { memcpy(p, &x, sizeof x); }
 
-// In two steps, because gcc does a single one lane by lane.
-INLINE vi8 to_bytes(vi x) { return __builtin_convertvector(__builtin_convertvector(x, vu16), vi8); }
+INLINE vi lane_numbers(void) {
+    vi lane;
+    UNROLL
+    for (int i = 0; i < LANES; i++) lane[i] = i;
+    return lane;
+}
 
 // Every lane gets the 32 bits at p.
 INLINE vu splat_word(const void *p) {
@@ -90,17 +96,28 @@ INLINE vu splat_word(const void *p) {
 #include "kernels/vec_portable.h"
 #endif
 
-// The first `count` lanes, or all if there are more; the rest are `fill`.
-INLINE vf load_some(const float *p, int count, float fill) {
-    if (count >= LANES) return load(p);
+#ifndef HAS_MASKS
+// In two steps, because gcc does a single one lane by lane.
+INLINE vi8 to_bytes(vi x) { return __builtin_convertvector(__builtin_convertvector(x, vu16), vi8); }
+
+INLINE vf load_part(const float *p, int count, float fill) {
     vf x = splat(fill);
     for (int i = 0; i < count; i++) x[i] = p[i];
     return x;
 }
 
-INLINE void store_some(float *p, vf x, int count) {
-    if (count >= LANES) return store(p, x);
+INLINE void store_part(float *p, vf x, int count) {
     for (int i = 0; i < count; i++) p[i] = x[i];
+}
+#endif
+
+// The first `count` lanes, or all if there are more; the rest are `fill`.
+INLINE vf load_some(const float *p, int count, float fill) {
+    return __builtin_expect(count >= LANES, 1) ? load(p) : load_part(p, count, fill);
+}
+
+INLINE void store_some(float *p, vf x, int count) {
+    __builtin_expect(count >= LANES, 1) ? store(p, x) : store_part(p, x, count);
 }
 
 // Lane i gets lane i ^ distance. Doing so for each power of two brings all lanes together.

@@ -10,6 +10,8 @@ INLINE vf larger(vf a, vf b) { return _mm256_max_ps(a, b); }
 INLINE vf smaller(vf a, vf b) { return _mm256_min_ps(a, b); }
 INLINE vi larger_int(vi a, vi b) { return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 
+INLINE void store_through(void *p, vf x) { _mm256_stream_ps(p, x); }
+
 INLINE vf load_halves(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE void store_halves(void *p, vf x) { _mm_storeu_si128(p, _mm256_cvtps_ph(x, 0)); }
 

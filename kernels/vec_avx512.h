@@ -4,6 +4,7 @@
 #define TABLE KERNELS_AVX512
 #define TABLE_NAME "avx512"
 #define HAS_BF16
+#define HAS_MASKS
 enum { GROUPS = 2, TOKENS = 4, QUERIES = 12, FUSED = 1, UNSIGNED_BYTES = 1 };
 
 INLINE vf vfma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
@@ -11,12 +12,24 @@ INLINE vf larger(vf a, vf b) { return _mm512_max_ps(a, b); }
 INLINE vf smaller(vf a, vf b) { return _mm512_min_ps(a, b); }
 INLINE vi larger_int(vi a, vi b) { return (vi)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 
+INLINE __mmask16 first_lanes(int count) { return (__mmask16)(count > 0 ? (1u << count) - 1 : 0); }
+INLINE vf load_part(const float *p, int count, float fill) {
+    return _mm512_mask_loadu_ps(splat(fill), first_lanes(count), p);
+}
+INLINE void store_part(float *p, vf x, int count) { _mm512_mask_storeu_ps(p, first_lanes(count), x); }
+
+INLINE vi8 to_bytes(vi x) { return (vi8)_mm512_cvtepi32_epi8((__m512i)x); }
+INLINE void store_through(void *p, vf x) { _mm512_stream_ps(p, x); }
+
 INLINE vf load_halves(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE void store_halves(void *p, vf x) { _mm256_storeu_si256(p, _mm512_cvtps_ph(x, 0)); }
 
 INLINE void split_halves(vf *low, vf *high, vu words) {
-    *low = _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)words));
-    *high = _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)(words >> 16)));
+    vu pair = (vu)lane_numbers(),
+       order = 0x40004 * (pair % 8) + 0x20000 + 0x10001 * (pair / 8); // 0, 2 .. 30, 1, 3 .. 31
+    __m512i sorted = _mm512_permutexvar_epi16((__m512i)order, (__m512i)words);
+    *low = _mm512_cvtph_ps(_mm512_castsi512_si256(sorted));
+    *high = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(sorted, 1));
 }
 
 INLINE void load_rows(vu w[4], const uint8_t *p, size_t stride) {

@@ -14,6 +14,8 @@ INLINE vf from_half(vu half) {
     return (vf)((vu)((vf)magnitude * 0x1p112f) | (is_special & 0x7F800000) | (half & 0x8000) << 16);
 }
 
+INLINE void store_through(void *p, vf x) { store(p, x); }
+
 INLINE vf load_halves(const void *p) {
     vu16 halves;
     memcpy(&halves, p, sizeof halves);

@@ -51,7 +51,7 @@ static void check_large_products(const Kernels *k, Type type) {
             x[i] = i < 200 ? 3000 : -3000, want += (double)x[i] * weights[i],
             size += fabs(3000.0 * weights[i]);
         uint8_t *packed = scratch(COLS / TILE, sizeof(Packet));
-        k->pack(packed, BYTES, 0, 1, x, COLS);
+        k->pack((Packing){packed, BYTES, 1, false}, 0, x, COLS / TILE, false);
         const float *sums =
             k->multiply(scratch(TILE, sizeof(float)), &matrix, 0, BYTES, packed, 1, &(Ahead){0});
         EXPECT(size > 0);
@@ -64,13 +64,13 @@ static void check_activations(const Kernels *k) {
         float gate[TILE], up[TILE], x[TILE];
         for (int i = 0; i < TILE; i++)
             x[i] = gate[i] = i < 2 ? (float)(200 * i - 100) : (float)(i - 9) / 2, up[i] = 1;
-        k->activate(gate, up, 1, 17, gelu);
+        k->activate(gate, gate, up, 1, 17, gelu);
         for (int i = 0; i < 17; i++) {
             double g = x[i], want = gelu ? g / 2 * (1 + tanh(sqrt(2 / M_PI) * (g + 0.044715 * g * g * g)))
                                          : g / (1 + exp(-g));
             EXPECT_NEAR(gate[i], want, 1e-6);
         }
-        EXPECT(gate[17] == x[17]);
+        EXPECT(gate[17] == 0);
     }
     float terms[2];
     EXPECT(k->exponentiate(terms, (float[]){0, -INFINITY}, 2, 0, 1) == 1 && terms[0] == 1 && terms[1] == 0);
