@@ -12,8 +12,7 @@ typedef struct {
     Form form;
     int count;      // of tokens
     bool is_single; // the count is 1, and the sums stay in registers
-    int groups;     // vectors of rows that are unpacked together, up to GROUPS
-    int rows;       // in a strip: a multiple of those
+    int groups;     // vectors of rows in a strip: up to GROUPS, unless it is a single token of floats
 } Case;
 
 // ---- One step of the weights against `n` tokens. Sums are [token][WIDTH].
@@ -86,14 +85,14 @@ INLINE void add_bytes(vf *sums, const Step w[GROUPS], Case c, const Packet *x, i
 
 // ---- The loop
 
+// The odd tokens go first: nothing that they need then takes up a register in the main loop.
 INLINE void add_step(vf *sums, const Step w[GROUPS], Case c, const uint8_t *x) {
     int t = 0;
-    for (; t + TOKENS <= c.count; t += TOKENS, x += TOKENS * step_bytes(c.form))
-        c.form == BYTES ? add_bytes(sums + (size_t)t * WIDTH, w, c, (const Packet *)x, TOKENS)
-                        : add_floats(sums + (size_t)t * WIDTH, w, c, x, TOKENS);
-    for (; t < c.count; t++, x += step_bytes(c.form))
-        c.form == BYTES ? add_bytes(sums + (size_t)t * WIDTH, w, c, (const Packet *)x, 1)
-                        : add_floats(sums + (size_t)t * WIDTH, w, c, x, 1);
+    for (; t < (int)((unsigned)c.count % TOKENS); t++, sums += WIDTH, x += step_bytes(c.form))
+        c.form == BYTES ? add_bytes(sums, w, c, (const Packet *)x, 1) : add_floats(sums, w, c, x, 1);
+    for (; t < c.count; t += TOKENS, sums += (size_t)TOKENS * WIDTH, x += TOKENS * step_bytes(c.form))
+        c.form == BYTES ? add_bytes(sums, w, c, (const Packet *)x, TOKENS)
+                        : add_floats(sums, w, c, x, TOKENS);
 }
 
 // Where a strip would reach outside the matrix, the `columns` at (row, column) are copied out first,
@@ -137,26 +136,36 @@ typedef struct {
     int row, column, columns; // where it is in the matrix
 } Block;
 
-// Step s of a block. Returns where the next step's input starts.
+// Step s of group g of a block.
+INLINE void load_step(Step *w, Shared *shared, const Matrix *matrix, Case c, Block block, unsigned s,
+                      size_t g, Prefetch *next) {
+    int columns = has_blocks(c.type) ? TILE : step_columns(c.form);
+    size_t bytes = (size_t)(LANES * columns * LAYOUTS[c.type].bytes / LAYOUTS[c.type].columns);
+    const uint8_t *p = block.data + g * LANES * block.stride;
+    prefetch(next, bytes, !c.is_single || c.form != BYTES); // at the pace that weights are used up
+    if (has_blocks(c.type))
+        unpack(w, shared, c.type, p, block.stride, s);
+    else
+        unpack_floats(w, c.type, c.form, p + s * bytes / LANES, block.stride);
+    if (c.type == Q8_GROUPS) w->scale[0] = group_scales(matrix, block.row + (int)g * LANES, block.column);
+    if (c.type == Q8_GROUPS && c.form == BYTES) w->scale[0] = (vf)((vu)w->scale[0] & ~3u); // see scale_dot
+}
+
+// Returns where the next step's input starts.
 INLINE const uint8_t *take_step(vf *sums, const Matrix *matrix, Case c, Block block, unsigned s,
                                 Shared shared[GROUPS], const uint8_t *x, Prefetch *next) {
-    int columns = has_blocks(c.type) ? TILE : step_columns(c.form);
-    size_t group_bytes = (size_t)(LANES * columns * LAYOUTS[c.type].bytes / LAYOUTS[c.type].columns);
     size_t x_stride = (size_t)c.count * step_bytes(c.form);
     Step w[GROUPS] = {0};
-    UNROLL
-    for (size_t g = 0; g < (size_t)c.groups; g++) {
-        const uint8_t *p = block.data + g * LANES * block.stride;
-        prefetch(next, group_bytes, !c.is_single || c.form != BYTES); // at the pace that it is used up
-        if (has_blocks(c.type))
-            unpack(&w[g], &shared[g], c.type, p, block.stride, s);
-        else
-            unpack_floats(&w[g], c.type, c.form, p + s * group_bytes / LANES, block.stride);
-        if (c.type == Q8_GROUPS)
-            w[g].scale[0] = group_scales(matrix, block.row + (int)g * LANES, block.column);
-        if (c.type == Q8_GROUPS && c.form == BYTES)
-            w[g].scale[0] = (vf)((vu)w[g].scale[0] & ~3u); // see scale_dot
+    if (c.is_single && c.form != BYTES) { // more groups than the registers hold at once
+        UNROLL
+        for (size_t g = 0; g < (size_t)c.groups; g++) {
+            load_step(w, shared, matrix, c, block, s, g, next);
+            add_floats(sums + g, w, (Case){.form = c.form, .groups = 1}, x, 1);
+        }
+        return x + x_stride;
     }
+    UNROLL
+    for (size_t g = 0; g < (size_t)c.groups; g++) load_step(&w[g], &shared[g], matrix, c, block, s, g, next);
     if (!has_blocks(c.type) || c.form == BYTES) {
         add_step(sums, w, c, x);
         return x + x_stride;
@@ -174,21 +183,14 @@ INLINE const uint8_t *take_step(vf *sums, const Matrix *matrix, Case c, Block bl
 INLINE const uint8_t *add_block(vf *sums, const Matrix *matrix, Case c, Block block, const uint8_t *x,
                                 Prefetch *next) {
     Shared shared[GROUPS];
-    if (c.is_single && c.form == BYTES && LAYOUTS[c.type].columns == 8 * TILE) {
+    if (c.is_single && LAYOUTS[c.type].columns == 8 * TILE) {
         UNROLL // unpacking is most of the work here, and its shifts then become constants
         for (unsigned s = 0; s < 8; s++) x = take_step(sums, matrix, c, block, s, shared, x, next);
         return x;
     }
     unsigned columns = has_blocks(c.type) ? TILE : (unsigned)step_columns(c.form);
-    for (unsigned s = 0; s * columns < (unsigned)block.columns; s++) {
-        const uint8_t *step_x = x;
-        UNROLL
-        for (int r = 0; r < c.rows; r += c.groups * LANES) {
-            Block some = block;
-            some.data += (size_t)r * block.stride, some.row += r;
-            x = take_step(sums + r / LANES, matrix, c, some, s, shared, step_x, next);
-        }
-    }
+    for (unsigned s = 0; s * columns < (unsigned)block.columns; s++)
+        x = take_step(sums, matrix, c, block, s, shared, x, next);
     return x;
 }
 
@@ -197,7 +199,7 @@ INLINE void multiply_strip(vf *sums, const Matrix *matrix, Case c, int row, cons
     const Layout *layout = &LAYOUTS[c.type];
     int columns =
         has_blocks(c.type) ? layout->columns : FLOAT_BLOCK / (c.type == Q8_RAGGED ? 4 : layout->bytes);
-    int rows = c.rows, cols = matrix->cols;
+    int rows = c.groups * LANES, cols = matrix->cols;
     size_t bytes = (size_t)(columns / layout->columns) * (size_t)layout->bytes, stride = row_bytes(matrix);
     bool is_inside = c.type != Q8_RAGGED && row + rows <= matrix->rows;
     // A row's last step may run into the next row, as the input there is 0.
@@ -224,14 +226,14 @@ INLINE void multiply_strip(vf *sums, const Matrix *matrix, Case c, int row, cons
 INLINE void multiply_tile(float *out, const Matrix *matrix, Case c, int first, const uint8_t *x,
                           Ahead ahead) {
     Prefetch next = prefetch_start(ahead);
-    for (int r = 0; r < TILE; r += c.rows) {
+    for (int r = 0; r < TILE; r += c.groups * LANES) {
         vf *sums = (void *)(out + r);
         vf alone[WIDTH] = {0}; // the compiler can keep these in registers
         for (int t = 0; t < c.count && !c.is_single; t++) UNROLL
-        for (int g = 0; g < c.rows / LANES; g++) sums[t * WIDTH + g] = splat(0);
+        for (int g = 0; g < c.groups; g++) sums[t * WIDTH + g] = splat(0);
         multiply_strip(c.is_single ? alone : sums, matrix, c, first + r, x, &next);
         UNROLL
-        for (int g = 0; g < c.rows / LANES; g++)
+        for (int g = 0; g < c.groups; g++)
             if (c.is_single) sums[g] = alone[g];
     }
     prefetch_rest(&next);
@@ -240,13 +242,13 @@ INLINE void multiply_tile(float *out, const Matrix *matrix, Case c, int first, c
 INLINE void multiply_as(float *out, const Matrix *matrix, Type type, int first, Form form, const uint8_t *x,
                         int count, Ahead ahead) {
     // One group leaves registers for what the steps of a 256-column block share.
-    int groups = form == BYTES && LAYOUTS[type].columns > TILE ? 1 : GROUPS;
+    int groups = LAYOUTS[type].columns > TILE ? 1 : GROUPS;
     if (count > 1)
-        multiply_tile(out, matrix, (Case){type, form, count, false, groups, groups * LANES}, first, x, ahead);
-    else if (has_blocks(type))
-        multiply_tile(out, matrix, (Case){type, form, 1, true, groups, groups * LANES}, first, x, ahead);
+        multiply_tile(out, matrix, (Case){type, form, count, false, groups}, first, x, ahead);
+    else if (form == BYTES)
+        multiply_tile(out, matrix, (Case){type, form, 1, true, groups}, first, x, ahead);
     else // Each float sum waits for the one before, so fewer rows would idle. More would stream worse.
-        multiply_tile(out, matrix, (Case){type, form, 1, true, 1, 16}, first, x, ahead);
+        multiply_tile(out, matrix, (Case){type, form, 1, true, 16 / LANES}, first, x, ahead);
 }
 
 // One function for each case, so that each gets the registers to itself.
@@ -271,7 +273,12 @@ PRODUCT(by_q4_k, Q4_K, BYTES)
 PRODUCT(by_q5_k, Q5_K, BYTES)
 PRODUCT(by_q6_k, Q6_K, BYTES)
 PRODUCT(by_q8_groups, Q8_GROUPS, BYTES)
-PRODUCT(by_widening, matrix->type, FLOATS)
+
+// --precise, and Q8_RAGGED: one copy for all types.
+static void by_widening(float *out, const Matrix *matrix, int first, const uint8_t *x, int count,
+                        const Ahead *ahead) {
+    multiply_tile(out, matrix, (Case){matrix->type, FLOATS, count, false, GROUPS}, first, x, *ahead);
+}
 
 static float *multiply(float *sums, const Matrix *matrix, int first, Form form, const uint8_t *packed,
                        int count, const Ahead *ahead) {

@@ -58,18 +58,23 @@ INLINE vu add_fifth_bits(vu q, vu high, int j) {
     return (vu)_mm512_mask_add_epi8((__m512i)q, is_set, (__m512i)q, _mm512_set1_epi8(16));
 }
 
+// The intrinsics for these want other vector types. gcc keeps a second copy of each weight for the
+// cast, runs out of registers, and halves the speed.
 INLINE Dot dot_bytes(Dot dot, vu w, vu x, int bits, int j) {
     (void)bits, (void)j;
-    dot.sum = (vi)_mm512_dpbusd_epi32((__m512i)dot.sum, (__m512i)w, (__m512i)x);
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(dot.sum) : "v"(w), "v"(x));
     return dot;
 }
 
 INLINE Dot dot_shorts(Dot dot, vu w, vu x) {
     __asm__("" : "+v"(w)); // or gcc loads w again for each x
-    dot.sum = (vi)_mm512_dpwssd_epi32((__m512i)dot.sum, (__m512i)w, (__m512i)x);
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(dot.sum) : "v"(w), "v"(x));
     return dot;
 }
 
 INLINE vi shorts_total(Dot dot) { return dot.sum; }
 
-INLINE vf dot_bf16(vf sum, vu w, vu x) { return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)x); }
+INLINE vf dot_bf16(vf sum, vu w, vu x) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+}
