@@ -9,8 +9,8 @@
 
 enum { TILE = 32 }; // matrix rows in one product; also the columns in one Packet
 
-// A product's input is packed beforehand as [step][token][one step's columns], in the form that
-// the weights call for. In every form a step is eight 32-bit words.
+// A product's input is packed beforehand as [run of columns][token][one aligned cache line], in the form
+// that the weights call for. A step is eight 32-bit words: half a line of floats, or a Packet's q.
 typedef enum {
     FLOATS, // 8 columns a step
     BF16S,  // 16 columns a step
@@ -35,7 +35,7 @@ static inline size_t packed_bytes(Form form) {
 }
 
 // Where packed input goes. Overwriting memory that other threads have read costs a round trip to them
-// for each line, so packets that they will read bypass the caches.
+// for each line, so what they will read bypasses the caches.
 typedef struct {
     uint8_t *packed;
     Form form;

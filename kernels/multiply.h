@@ -34,7 +34,7 @@ INLINE void add_floats(vf *sums, const Step w[GROUPS], Case c, const uint8_t *x,
     UNROLL
     for (size_t j = 0; j < 8; j++) UNROLL
     for (int t = 0; t < n; t++) {
-        vu word = splat_word(x + (size_t)t * step_bytes(form) + 4 * j);
+        vu word = splat_word(x + (size_t)t * LINE + 4 * j);
         UNROLL
         for (int g = 0; g < c.groups; g++) sum[t][g] = dot_floats(sum[t][g], form, w[g].q[j], word);
     }
@@ -88,9 +88,9 @@ INLINE void add_bytes(vf *sums, const Step w[GROUPS], Case c, const Packet *x, i
 // The odd tokens go first: nothing that they need then takes up a register in the main loop.
 INLINE void add_step(vf *sums, const Step w[GROUPS], Case c, const uint8_t *x) {
     int t = 0;
-    for (; t < (int)((unsigned)c.count % TOKENS); t++, sums += WIDTH, x += step_bytes(c.form))
+    for (; t < (int)((unsigned)c.count % TOKENS); t++, sums += WIDTH, x += LINE)
         c.form == BYTES ? add_bytes(sums, w, c, (const Packet *)x, 1) : add_floats(sums, w, c, x, 1);
-    for (; t < c.count; t += TOKENS, sums += (size_t)TOKENS * WIDTH, x += TOKENS * step_bytes(c.form))
+    for (; t < c.count; t += TOKENS, sums += (size_t)TOKENS * WIDTH, x += (size_t)TOKENS * LINE)
         c.form == BYTES ? add_bytes(sums, w, c, (const Packet *)x, TOKENS)
                         : add_floats(sums, w, c, x, TOKENS);
 }
@@ -151,10 +151,14 @@ INLINE void load_step(Step *w, Shared *shared, const Matrix *matrix, Case c, Blo
     if (c.type == Q8_GROUPS && c.form == BYTES) w->scale[0] = (vf)((vu)w->scale[0] & ~3u); // see scale_dot
 }
 
+INLINE const uint8_t *next_input(const uint8_t *x, Case c) {
+    if (c.form == BYTES) return x + (size_t)c.count * LINE;
+    return (uintptr_t)x % LINE ? x - LINE / 2 + (size_t)c.count * LINE : x + LINE / 2;
+}
+
 // Returns where the next step's input starts.
 INLINE const uint8_t *take_step(vf *sums, const Matrix *matrix, Case c, Block block, unsigned s,
                                 Shared shared[GROUPS], const uint8_t *x, Prefetch *next) {
-    size_t x_stride = (size_t)c.count * step_bytes(c.form);
     Step w[GROUPS] = {0};
     if (c.is_single && c.form != BYTES) { // more groups than the registers hold at once
         UNROLL
@@ -162,15 +166,15 @@ INLINE const uint8_t *take_step(vf *sums, const Matrix *matrix, Case c, Block bl
             load_step(w, shared, matrix, c, block, s, g, next);
             add_floats(sums + g, w, (Case){.form = c.form, .groups = 1}, x, 1);
         }
-        return x + x_stride;
+        return next_input(x, c);
     }
     UNROLL
     for (size_t g = 0; g < (size_t)c.groups; g++) load_step(&w[g], &shared[g], matrix, c, block, s, g, next);
     if (!has_blocks(c.type) || c.form == BYTES) {
         add_step(sums, w, c, x);
-        return x + x_stride;
+        return next_input(x, c);
     }
-    for (int part = 0; part < TILE / 8; part++, x += x_stride) { // --precise: four steps of floats
+    for (int part = 0; part < TILE / 8; part++, x = next_input(x, c)) { // --precise: four steps of floats
         Step exact[GROUPS];
         UNROLL
         for (int g = 0; g < c.groups; g++) UNROLL
@@ -203,7 +207,7 @@ INLINE void multiply_strip(vf *sums, const Matrix *matrix, Case c, int row, cons
     size_t bytes = (size_t)(columns / layout->columns) * (size_t)layout->bytes, stride = row_bytes(matrix);
     bool is_inside = c.type != Q8_RAGGED && row + rows <= matrix->rows;
     // A row's last step may run into the next row, as the input there is 0.
-    bool can_overrun = is_inside && (size_t)(matrix->rows - row - rows) * stride >= step_bytes(c.form);
+    bool can_overrun = is_inside && (size_t)(matrix->rows - row - rows) * stride >= LINE;
     // Rows a multiple of 2 KiB apart push each other out of the cache, so their lines are copied whole.
     bool is_crowded = is_float(c.type) && stride % 2048 == 0;
     const uint8_t *weights = matrix->data + (size_t)row * stride;

@@ -1,6 +1,5 @@
 // A product's input, from floats to the form that the weights call for.
 
-INLINE size_t step_bytes(Form form) { return form == BYTES ? sizeof(Packet) : 8 * sizeof(float); }
 INLINE int step_columns(Form form) { return form == FLOATS ? 8 : form == BYTES ? TILE : 16; }
 
 // The largest magnitude, compared as integers so that a NaN wins and is passed on.
@@ -37,44 +36,38 @@ INLINE void pack_bytes(Packet *packet, const float *x, float peak) {
     packet->start[ZERO_32_HIGH] = base - 32 * high;
 }
 
-// Each step of the work is a loop of its own over a few runs, so that their chains of latencies overlap.
-static void pack_packets(uint8_t *out, size_t stride, const float *x, size_t runs, bool is_shared) {
-    enum { FEW = 16 };
-    for (size_t n; runs; runs -= n, x += n * TILE) {
-        float peaks[FEW];
-        _Alignas(LINE) Packet packets[FEW];
-        n = runs < FEW ? runs : FEW;
-        for (size_t i = 0; i < n; i++) peaks[i] = peak_of(x + i * TILE);
-        for (size_t i = 0; i < n; i++)
-            pack_bytes(is_shared ? &packets[i] : (Packet *)(out + i * stride), x + i * TILE, peaks[i]);
-        for (size_t i = 0; i < n && is_shared; i++) UNROLL
-        for (size_t at = 0; at < sizeof(Packet); at += sizeof(vf))
-            store_through(out + i * stride + at, load((uint8_t *)&packets[i] + at));
-        out += n * stride;
+INLINE void pack_bf16(uint16_t *out, const float *x) {
+    UNROLL
+    for (int i = 0; i < TILE; i += LANES) {
+        vu v = (vu)load(x + i);
+        vu16 rounded = __builtin_convertvector((v + 0x7FFF + (v >> 16 & 1)) >> 16, vu16);
+        memcpy(out + i, &rounded, sizeof rounded);
     }
 }
 
-INLINE void pack_floats(uint8_t *out, Form form, size_t stride, size_t step_stride, const float *x,
-                        size_t runs) {
-    for (; runs; runs--, x += TILE, out += stride) {
-        vu16 rounded[TILE / LANES];
-        UNROLL
-        for (size_t i = 0; i < TILE / LANES; i++) {
-            vu v = (vu)load(x + i * LANES);
-            rounded[i] = __builtin_convertvector((v + 0x7FFF + (v >> 16 & 1)) >> 16, vu16);
-        }
-        const uint8_t *words = form == FLOATS ? (const uint8_t *)x : (uint8_t *)rounded;
-        UNROLL
-        for (size_t i = 0; i < (size_t)(TILE / step_columns(form)); i++)
-            memcpy(out + i * step_stride, words + i * step_bytes(form), step_bytes(form));
-    }
+INLINE void send_line(uint8_t *to, const void *from, bool is_shared) {
+    UNROLL
+    for (size_t at = 0; at < LINE; at += sizeof(vf))
+        is_shared ? store_through(to + at, load((const uint8_t *)from + at))
+                  : store(to + at, load((const uint8_t *)from + at));
 }
 
+// Each part of the work is a loop of its own over a few runs, so that their chains of latencies overlap.
 static void pack(Packing to, int token, const float *x, int runs, bool across_tokens) {
-    size_t step_stride = (size_t)to.count * step_bytes(to.form);
-    size_t stride = across_tokens ? step_bytes(to.form) : (size_t)to.count * packed_bytes(to.form);
-    uint8_t *out = to.packed + (size_t)token * step_bytes(to.form);
-    if (to.form == FLOATS) pack_floats(out, FLOATS, stride, step_stride, x, (size_t)runs);
-    if (to.form == BF16S) pack_floats(out, BF16S, stride, step_stride, x, (size_t)runs);
-    if (to.form == BYTES) pack_packets(out, stride, x, (size_t)runs, to.is_shared);
+    enum { FEW = 16 };
+    size_t stride = across_tokens ? LINE : (size_t)to.count * packed_bytes(to.form);
+    uint8_t *out = to.packed + (size_t)token * LINE;
+    for (size_t n; runs > 0; runs -= FEW, x += n * TILE) {
+        _Alignas(LINE) Packet lines[FEW];
+        float peaks[FEW];
+        n = runs < FEW ? (size_t)runs : FEW;
+        for (size_t i = 0; i < n && to.form == BYTES; i++) peaks[i] = peak_of(x + i * TILE);
+        for (size_t i = 0; i < n && to.form == BYTES; i++) pack_bytes(&lines[i], x + i * TILE, peaks[i]);
+        for (size_t i = 0; i < n && to.form == BF16S; i++) pack_bf16((uint16_t *)&lines[i], x + i * TILE);
+        for (size_t i = 0; i < n; i++, out += stride) {
+            send_line(out, to.form == FLOATS ? (const void *)(x + i * TILE) : &lines[i], to.is_shared);
+            if (to.form == FLOATS)
+                send_line(out + (size_t)to.count * LINE, x + i * TILE + TILE / 2, to.is_shared);
+        }
+    }
 }
