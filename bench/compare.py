@@ -16,13 +16,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 
-from tests.texts import hard_strings
+from tests.texts import hard_strings, real_text
 
 RUN = Path(__file__).parent.parent / "run"
 Timer = Callable[[], float]  # runs something once, and returns its rate
-TEXT = "\n".join(topics[name] for name in sorted(topics))
 
 
 @dataclass
@@ -45,6 +43,15 @@ SETTINGS = [(1, 0), (0, 0), (1, 1), (0, 1)]  # flash attention, and repacking th
 def output(*command: object) -> str:
     result = subprocess.run(list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, check=True)
     return (result.stdout + result.stderr).decode(errors="replace")
+
+
+def read_afresh(model: Path) -> None:
+    """A file that was just written lies in small pages. This has it cached as a first run after booting would."""
+    for path in model.glob("*.safetensors") if model.is_dir() else [model]:
+        with path.open() as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    output(RUN, "bench", model, "--prompt=0", "--generate=1", "--repeat=1")
 
 
 def per_second(amount: float, *command: object) -> float:
@@ -159,7 +166,7 @@ class Race:
     def scoring(self, model: Path) -> None:
         """In two chunks of 2,048, as the peers' tool needs two. It scores half of each, and we score all."""
         with tempfile.NamedTemporaryFile("w") as text:
-            ids = output(RUN, "tokenize", model, "-i", TEXT[:40000]).split()
+            ids = output(RUN, "tokenize", model, "-i", real_text()[:40000]).split()
             text.write(output(RUN, "tokenize", model, "--decode", "--ids", ",".join(ids[:4100])))
             text.flush()
             job = ["-f", text.name, "-c", 2048, "--threads", self.args.threads]
@@ -172,7 +179,7 @@ class Race:
     def tokenizing(self, folder: Path) -> None:
         from tokenizers import Tokenizer
 
-        mixed = ((TEXT + "".join(hard_strings(12000))) * 20).encode()[: 10**7].decode(errors="ignore")
+        mixed = ((real_text() + "".join(hard_strings(12000))) * 20).encode()[: 10**7].decode(errors="ignore")
 
         def theirs() -> float:
             start, pieces = time.perf_counter(), [mixed[i : i + 9999] for i in range(0, len(mixed), 9999)]
@@ -219,6 +226,8 @@ def main() -> None:
             jobs += [
                 (str(cell), partial(race.engine, model, cell, *["--isa", args.isa] * bool(args.isa))) for cell in CELLS
             ]
+    for model in [*args.models, *[args.commands] * bool(args.commands)]:
+        read_afresh(model)
     for name, job in jobs:
         if re.search(args.cells, name):
             job()

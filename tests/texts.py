@@ -1,6 +1,7 @@
-"""Seeded strings that are hard on tokenizers."""
+"""Real prose, and seeded strings that are hard on tokenizers."""
 
 import random
+from pydoc_data.topics import topics
 
 FRAGMENTS = [
     *"the Once upon a time THE We'll WE'LL it's don't I'M 'ſ 'd've abab x naïve café straße".split(),
@@ -52,3 +53,8 @@ def hard_strings(count, seed=0):
         return chr(point).replace("\ufeff", "")
 
     return ["".join(fragment() for _ in range(rng.randrange(12))) for _ in range(count)]
+
+
+def real_text():
+    """English that nobody here wrote, and that every Python has: its own language reference."""
+    return "\n".join(topics[name] for name in sorted(topics))

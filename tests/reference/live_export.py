@@ -13,9 +13,9 @@ import torch
 
 from tests.cases import CASES, IDS, model_for
 from tests.models import EMBEDDING, Model, some_ids
-from tests.reference.outside import SMOLLM2, real_text, train_sentencepiece, train_tokenizer
+from tests.reference.outside import SMOLLM2, train_sentencepiece, train_tokenizer
 from tests.support import BUILD, ROOT, STORY, Case, call, relative_error
-from tests.texts import hard_strings
+from tests.texts import hard_strings, real_text
 
 EXPORT = [sys.executable, ROOT / "export.py"]
 INEXPRESSIBLE = {
@@ -227,8 +227,12 @@ class LlamaCpp(Exporting):
             path = source if type == "F16" else self.path()
             if type != "F16":
                 self.succeed(["llama-quantize", source, path, type])
-            (default, targets), (precise, _) = self.ours(path, text, 512, 8), self.ours(path, text, 512, 8, "--precise")
-            ratios = [perplexity_ratio(default, other, targets) for other in (self.theirs(path, text, 512, 8), precise)]
+            (default, targets), (precise, _) = self.ours(path, text, 512, 8), self.ours(path, text, 512, 2, "--precise")
+            scores = [self.json("score", path, "-f", self.file(text), "-c", 512, *more) for more in ([], ["--precise"])]
+            ratios = [
+                perplexity_ratio(default, self.theirs(path, text, 512, 8), targets),
+                scores[0]["perplexity"] / scores[1]["perplexity"],
+            ]
 
             # It widens the weights for a large batch. A small one takes the path that it generates text on.
             theirs = self.theirs(path, text, 512, 2, "-ub", 16)

@@ -5,8 +5,9 @@ import torch
 from tokenizers import Tokenizer
 
 from tests.cases import CASES, IDS, model_for
-from tests.reference.outside import SMOLLM2, load_model, real_text
+from tests.reference.outside import SMOLLM2, load_model
 from tests.support import Case, commas
+from tests.texts import real_text
 
 
 class RandomModels(Case):

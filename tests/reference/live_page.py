@@ -8,8 +8,9 @@ from playwright.sync_api import sync_playwright
 
 from tests.cases import model_for
 from tests.models import PIECES, Model, some_ids
-from tests.reference.outside import SMOLLM2, real_text
+from tests.reference.outside import SMOLLM2
 from tests.support import Case, commas
+from tests.texts import real_text
 
 
 @unittest.skipUnless(shutil.which("chromium"), "Chromium is not installed")

@@ -10,9 +10,9 @@ import sentencepiece
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
-from tests.reference.outside import SMOLLM2, TOKENIZERS, real_text, train_sentencepiece, train_tokenizer
+from tests.reference.outside import SMOLLM2, TOKENIZERS, train_sentencepiece, train_tokenizer
 from tests.support import BUILD, OUTSIDE, Case, needs_outside_data
-from tests.texts import hard_strings
+from tests.texts import hard_strings, real_text
 
 library = ctypes.CDLL(str(next(BUILD.glob("libphasor.*0*"))))
 library.ph_tokenizer_load.restype = ctypes.c_void_p
