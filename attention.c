@@ -161,7 +161,7 @@ void attend(Worker *w, int layer, const Batch *batch) {
     int group = c->n_heads / c->n_kv_heads, n_tasks = plan.n_runs * c->n_kv_heads * plan.slices;
 
     Range share = team_deal(w->member, n_tasks);
-    for (int i; (i = team_take(w->member)) >= 0;) {
+    for (int i; n_tasks && (i = team_take(w->member)) >= 0;) {
         Task task = task_at(&plan, i), next = {0};
         if (i + 1 < share.to) next = task_at(&plan, i + 1);
         run_task(w, &plan, &task, keys_of(&plan, &next, next.segments.from));

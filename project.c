@@ -111,7 +111,7 @@ Input gated_projection(Worker *w, const Layer *layer, Input in) {
     for (int i; (i = team_take(w->member)) >= 0;) {
         const float *halves[2];
         Tile tile = tile_at(both, 2 * i);
-        for (; tile.part < 2; tile.part++)
+        for (tile.part = 0; tile.part < 2; tile.part++)
             halves[tile.part] = multiply_tile(w, w->sums[tile.part], both, tile, in,
                                               weights_after(w, both, 2 * i + tile.part, share));
         w->kernels->activate(w->sums[0], halves[0], halves[1], in.count, tile.width,

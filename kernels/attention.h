@@ -2,8 +2,8 @@
 //   scores = Q K^T,  weights = e^(scale * scores - max),  sum = weights V.
 // Both products are the same small loop. Keys and values are read once for all the queries.
 //
-// In a narrow cache all four factors are 16-bit integers, each vector with a scale. That is about
-// as exact as f16, and a lane multiplies two of them at once.
+// In a narrow cache all four factors are 16-bit integers, each vector with a scale. That is a little
+// more exact than f16, and a lane multiplies two of them at once.
 
 // The rows of Q, of the scores and of the sums all have this stride, which the compiler can then
 // fold into its addresses. The extra lanes keep rows out of each other's cache sets.
@@ -12,6 +12,7 @@ enum { ROW = 512 + 16, SPAN = 2 * LANES };
 // A dot product is at most the product of two lengths, so with these it fits in 32 bits. A column of
 // 256 values is at most 16 times as long as one value.
 enum { KEY_LENGTH = 32700, VALUE_LENGTH = 8190, WEIGHTS_LENGTH = 16300 };
+_Static_assert(SEGMENT <= 16 * 16, "a longer segment needs shorter values or weights");
 
 // The scale at which a vector with this sum of squares is `length` long.
 INLINE float scale_for(vf squares, float length) { return sqrtf(sum_lanes(squares) + 1e-36f) * (1 / length); }
@@ -157,11 +158,11 @@ INLINE void score_keys(float *scores, const float *q, int n, Segment segment, in
     int words = words_for(segment, segment.head_dim);
     from = from / PAGE * PAGE;
     Cached keys = {key_at(segment, from),
-                   words,
-                   to - from,
-                   PAGE,
-                   (size_t)words * PAGE,
-                   segment.narrow ? key_scales(segment) + from : NULL};
+                   .depth = words,
+                   .width = to - from,
+                   .row_stride = PAGE,
+                   .page_stride = (size_t)words * PAGE,
+                   .scales = segment.narrow ? key_scales(segment) + from : NULL};
     multiply_cached(scores + from, q, n, &keys, segment.narrow, next);
 }
 
@@ -235,12 +236,8 @@ INLINE void attend_some(const Query *queries, int n, Segment segment, float scal
         score_scale[i] *= scale;
     }
     int first = segment.narrow ? from / 2 : from;
-    Cached values = {values_at(segment, first),
-                     words_for(segment, to) - first,
-                     segment.head_dim,
-                     (size_t)segment.head_dim,
-                     PAGE,
-                     NULL};
+    Cached values = {values_at(segment, first), .depth = words_for(segment, to) - first,
+                     .width = segment.head_dim, .row_stride = (size_t)segment.head_dim, .page_stride = PAGE};
     size_t value_bytes = (size_t)values.depth * values.row_stride * sizeof(float);
     Prefetch next = prefetch_start((Ahead){(const uint8_t *)values.words, is_cold ? value_bytes : 0});
     score_keys(scores[0], rows[0], n, segment, from, to, &next);
@@ -248,9 +245,10 @@ INLINE void attend_some(const Query *queries, int n, Segment segment, float scal
     next = prefetch_start(ahead);
     from = from / LANES * LANES, to = (to + LANES - 1) / LANES * LANES;
     for (int i = 0; i < n; i++) max[i] = mask_scores(scores[i], &queries[i], from, to);
-    for (int i = 0; i < n; i++)
-        prefetch(&next, 16 * LINE, false),
-            total[i] = weigh(scores[i], &sum_scale[i], segment, from, to, max[i], score_scale[i]);
+    for (int i = 0; i < n; i++) {
+        prefetch(&next, (size_t)16 * LINE, false);
+        total[i] = weigh(scores[i], &sum_scale[i], segment, from, to, max[i], score_scale[i]);
+    }
     for (int i = 0; i < n && segment.narrow; i++)
         round_to_shorts(scores[i] + from / 2, scores[i] + from, to - from, sum_scale[i]);
     multiply_cached(rows[0], scores[0] + first, n, &values, segment.narrow, &next);

@@ -151,6 +151,7 @@ INLINE void load_step(Step *w, Shared *shared, const Matrix *matrix, Case c, Blo
     if (c.type == Q8_GROUPS && c.form == BYTES) w->scale[0] = (vf)((vu)w->scale[0] & ~3u); // see scale_dot
 }
 
+// For floats, that is the other half of the same lines every second time.
 INLINE const uint8_t *next_input(const uint8_t *x, Case c) {
     if (c.form == BYTES) return x + (size_t)c.count * LINE;
     return (uintptr_t)x % LINE ? x - LINE / 2 + (size_t)c.count * LINE : x + LINE / 2;

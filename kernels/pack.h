@@ -1,5 +1,7 @@
 // A product's input, from floats to the form that the weights call for.
 
+_Static_assert(sizeof(Packet) == LINE, "a packet is one line");
+
 INLINE int step_columns(Form form) { return form == FLOATS ? 8 : form == BYTES ? TILE : 16; }
 
 // The largest magnitude, compared as integers so that a NaN wins and is passed on.

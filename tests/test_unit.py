@@ -33,6 +33,9 @@ class Unit(Case):
     def test_sampling(self):
         self.unit("sampling")
 
+    def test_threads_help_a_slow_one_and_do_each_item_once(self):
+        self.unit("dealing")
+
     def test_cpu_quotas(self):
         self.unit("quotas", self.path("cpu.max"))
 

@@ -21,10 +21,10 @@ int main(int argc, char **argv) {
     static const struct {
         const char *name;
         Test *run;
-    } TESTS[] = {{"rope", rope_values},  {"kernels", kernel_corners},    {"sampling", sampling},
-                 {"quotas", quotas},     {"agreement", agreement},       {"same-bits", same_bits},
-                 {"misuse", misuse},     {"shared-model", shared_model}, {"window", rolling_window},
-                 {"longrope", longrope}, {"weights", print_weights}};
+    } TESTS[] = {{"rope", rope_values},      {"kernels", kernel_corners}, {"sampling", sampling},
+                 {"dealing", dealing},       {"quotas", quotas},          {"agreement", agreement},
+                 {"same-bits", same_bits},   {"misuse", misuse},          {"shared-model", shared_model},
+                 {"window", rolling_window}, {"longrope", longrope},      {"weights", print_weights}};
     for (int i = 0; argc > 1 && i < COUNT(TESTS); i++)
         if (strcmp(argv[1], TESTS[i].name) == 0) return TESTS[i].run(argv[2]), arena_free(&arena), 0;
     fputs("usage: unit TEST [MODEL]\n", stderr);

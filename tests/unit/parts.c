@@ -1,8 +1,9 @@
-// RoPE, the kernels, the sampler and the thread count, each alone.
+// RoPE, the kernels, the sampler and the team of threads, each alone.
 #include "base/team.h"
 #include "kernels/kernels.h"
 #include "tests/unit/unit.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 
 static void expect_rotation(ph_pairing pairing, const double *want) {
@@ -220,6 +221,32 @@ void sampling(const char *unused) {
     EXPECT(!ph_sampler_new(4, &(ph_sampling){.temperature = 1}, &(ph_error){0})); // a state of 0 would stay 0
     uint64_t seed = 9;
     for (int i = 0; i < 20; i++) check_filters(&seed);
+}
+
+enum { MOST_ITEMS = 200 };
+
+// Member 0 starts only once the others have run out.
+static void take_items(Member *me, void *context) {
+    atomic_int *times_taken = context;
+    for (int count = 0; count <= MOST_ITEMS; count += 1 + count / 4) {
+        Range share = team_deal(me, count);
+        int done = 0;
+        for (int turn = 0; turn < 2; turn++) {
+            team_wait(me);
+            for (int i; turn == (me->index == 0) && (i = team_take(me)) >= 0; done++) times_taken[i]++;
+        }
+        team_wait(me);
+        if (me->index == 0 && me->size > 1) EXPECT(done <= (share.to - share.from) / 2 + 2);
+        for (int i = 0; me->index == 0 && i < MOST_ITEMS; i++)
+            EXPECT(atomic_exchange(&times_taken[i], 0) == (i < count));
+    }
+}
+
+void dealing(const char *unused) {
+    (void)unused;
+    static const int THREADS[] = {1, 2, 3, 16};
+    for (int i = 0; i < COUNT(THREADS); i++)
+        team_run(THREADS[i], take_items, scratch(MOST_ITEMS, sizeof(atomic_int)));
 }
 
 void quotas(const char *path) {

@@ -17,7 +17,7 @@ void expect(bool holds, const char *what, double got, double want, const char *f
 void *scratch(size_t count, size_t size);
 
 typedef void Test(const char *model_path);
-Test rope_values, kernel_corners, sampling, quotas, agreement, same_bits, misuse, shared_model,
+Test rope_values, kernel_corners, sampling, dealing, quotas, agreement, same_bits, misuse, shared_model,
     rolling_window, longrope, print_weights;
 
 #endif
