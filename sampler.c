@@ -76,22 +76,25 @@ static double toss_coin(uint64_t *state) {
 }
 
 // The key at which the total weight (or with `counting`, the count) first exceeds `target`; the
-// last key if it never does. `total` is the running total there.
-static Key find_crossing(double *total, Key *work, const Key *keys, int count, double target, bool counting) {
+// last key if it never does. `total` is the running total there. No key is below `low`.
+static Key find_crossing(double *total, ph_sampler *s, int count, Key low, double target, bool counting) {
     enum { BITS = 8, BINS = 1 << BITS };
+    const Key *keys = s->keys;
     double above = 0;
-    for (; count > 1; keys = work) {
-        Key low = keys[0], high = keys[0];
-        for (int i = 1; i < count; i++)
-            low = keys[i] < low ? keys[i] : low, high = keys[i] > high ? keys[i] : high;
+    for (Key high = key_of(2, 0); count > 1; keys = s->work) {
         int shift = max_int(0, 64 - __builtin_clzll(high - low) - BITS), kept = 0;
-        double bins[BINS] = {0};
+        double bins[BINS] = {0}, sum = above;
         for (int i = 0; i < count; i++) bins[(keys[i] - low) >> shift] += counting ? 1 : weight_of(keys[i]);
 
-        Key bin = (high - low) >> shift;
-        while (bin > 0 && above + bins[bin] <= target) above += bins[bin--];
-        for (int i = 0; i < count; i++)
-            if ((keys[i] - low) >> shift == bin) work[kept++] = keys[i];
+        Key start = low;
+        for (int bin = BINS - 1; bin >= 0 && sum <= target; sum += bins[bin--])
+            if (bins[bin] > 0) start = low + ((Key)bin << shift), above = sum;
+        low = high, high = 0;
+        for (int i = 0; i < count; i++) {
+            Key key = keys[i];
+            if ((key - start) >> shift) continue;
+            s->work[kept++] = key, low = key < low ? key : low, high = key > high ? key : high;
+        }
         count = kept;
     }
     *total = above + (counting ? 1 : weight_of(keys[0]));
@@ -143,21 +146,20 @@ int32_t ph_sample(ph_sampler *s, const float *logits) {
     double total = s->kernels->exponentiate(s->weights, logits, s->n_ids, max, 1 / o->temperature);
     bool has_k = o->top_k > 0 && o->top_k<s->n_ids, has_p = o->top_p> 0 && o->top_p < 1;
     // All the tokens below this together weigh less than top-p leaves out.
-    float least = has_p && !has_k ? (float)((1 - o->top_p) * total / s->n_ids) : 0;
-    int count = list_from(s, s->weights, fmaxf(least, FLT_MIN));
+    float least = fmaxf(FLT_MIN, has_p && !has_k ? (float)((1 - o->top_p) * total / s->n_ids) : 0);
+    int count = list_from(s, s->weights, least);
     if (count == 0) return 0; // a NaN among the logits
 
     double unused;
+    Key low = key_of(least, INT32_MAX), by_min_p = key_of(o->min_p, INT32_MAX);
     if (has_k)
-        count = keep_from(&total, s->keys, count,
-                          find_crossing(&unused, s->work, s->keys, count, o->top_k - 1, true));
-    Key last = has_p ? find_crossing(&total, s->work, s->keys, count, o->top_p * total, false) : 0;
-    if (key_of(o->min_p, INT32_MAX) > last) last = key_of(o->min_p, INT32_MAX);
-    count = keep_from(&total, s->keys, count, last);
+        count = keep_from(&total, s->keys, count, find_crossing(&unused, s, count, low, o->top_k - 1, true));
+    Key last = has_p ? find_crossing(&total, s, count, low, o->top_p * total, false) : 0;
+    if (by_min_p >= last) count = keep_from(&total, s->keys, count, by_min_p);
 
     // llama2.c walks down the nucleus, but otherwise along the ids.
     double target = toss_coin(&o->seed) * total;
-    if (has_p) return id_of(find_crossing(&unused, s->work, s->keys, count, target, false));
+    if (has_p) return id_of(find_crossing(&unused, s, count, low, target, false));
     int i = 0;
     while (i < count - 1 && (target -= weight_of(s->keys[i])) >= 0) i++;
     return id_of(s->keys[i]);
