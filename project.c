@@ -77,12 +77,12 @@ static Ahead weights_after(const Worker *w, const Projection *projection, int in
 }
 
 // Returns the results [in.count][TILE], which lie in `sums`.
-static inline float *multiply_tile(Worker *w, float *sums, const Projection *projection, Tile tile, Input in,
-                                   Ahead ahead) {
+static inline float *multiply_tile(Worker *w, float *sums, const Projection *projection, Tile tile,
+                                   const Input *in, Ahead ahead) {
     const Part *part = &projection->parts[tile.part];
     Form form = w->session->forms[part->matrix.type];
-    sums = w->kernels->multiply(sums, &part->matrix, tile.first, form, in.packed[form], in.count, &ahead);
-    if (part->bias) w->kernels->add_bias(sums, part->bias + tile.first, in.count, tile.width);
+    sums = w->kernels->multiply(sums, &part->matrix, tile.first, form, in->packed[form], in->count, &ahead);
+    if (part->bias) w->kernels->add_bias(sums, part->bias + tile.first, in->count, tile.width);
     return sums;
 }
 
@@ -94,7 +94,7 @@ void project(Worker *w, float *const *outputs, const Projection *projection, Inp
     for (int i; (i = team_take(w->member)) >= 0;) {
         Tile tile = tile_at(projection, i);
         const float *sums =
-            multiply_tile(w, w->sums[0], projection, tile, in, weights_after(w, projection, i, share));
+            multiply_tile(w, w->sums[0], projection, tile, &in, weights_after(w, projection, i, share));
         w->kernels->put(outputs[tile.part] + tile.first, (size_t)projection->parts[tile.part].matrix.rows,
                         sums, in.count, tile.width, add);
     }
@@ -112,7 +112,7 @@ Input gated_projection(Worker *w, const Layer *layer, Input in) {
         const float *halves[2];
         Tile tile = tile_at(both, 2 * i);
         for (tile.part = 0; tile.part < 2; tile.part++)
-            halves[tile.part] = multiply_tile(w, w->sums[tile.part], both, tile, in,
+            halves[tile.part] = multiply_tile(w, w->sums[tile.part], both, tile, &in,
                                               weights_after(w, both, 2 * i + tile.part, share));
         w->kernels->activate(w->sums[0], halves[0], halves[1], in.count, tile.width,
                              w->session->model->config.gelu);
