@@ -170,8 +170,9 @@ class Race:
             text.write(output(RUN, "tokenize", model, "--decode", "--ids", ",".join(ids[:4100])))
             text.flush()
             job = ["-f", text.name, "-c", 2048, "--threads", self.args.threads]
+            quiet = ["--no-warmup", "--log-disable"]
             timers: dict[str, Timer] = {
-                name: partial(per_second, 4096, folder / "llama-perplexity", "-m", model, *job, "--no-warmup")
+                name: partial(per_second, 4096, folder / "llama-perplexity", "-m", model, *job, *quiet)
                 for name, folder in self.peers.items()
             }
             self.report(model.stem, "`score`", partial(per_second, 4096, RUN, "score", model, *job), timers)
