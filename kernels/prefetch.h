@@ -17,7 +17,7 @@ INLINE Prefetch prefetch_start(Ahead ahead) {
 INLINE void prefetch(Prefetch *p, size_t bytes, bool wait) {
     enum { LEAD = 4096 };
     if (p->at >= p->end) return;
-    UNROLL
+#pragma GCC unroll 32 // not UNROLL, which with clang demands a constant count
     for (size_t i = 0; i < bytes; i += LINE) {
         __builtin_prefetch(p->at + i + LEAD, 0, 2);
         __builtin_prefetch(p->at + i, 0, 2);
