@@ -128,7 +128,8 @@ void same_bits(const char *path) {
     Subject s = load(path);
     Run r = {&s, {.threads = 1, .force_threads = true}, .count = ROWS, .piece = ROWS};
     const float *want = run(r);
-    static const int CASES[][2] = {{1, 1}, {2, 1}, {2, ROWS}, {3, 7}, {3, 200}, {7, 19}, {16, ROWS}};
+    static const int CASES[][2] = {{1, 1},   {2, 1},  {2, ROWS}, {3, 7},
+                                   {3, 200}, {7, 19}, {7, ROWS}, {16, ROWS}};
     for (int i = 0; i < COUNT(CASES); i++) {
         r.session.threads = CASES[i][0], r.piece = CASES[i][1], r.observer = i == 4 ? watch : NULL;
         EXPECT(same(run(r), want, ROWS * s.vocab));
