@@ -58,17 +58,14 @@ static inline Tile tile_at(const Projection *projection, int index) {
 // Gate and up are dealt in pairs of tiles.
 static int tiles_per_item(const Projection *projection) { return projection->n_parts == 2 ? 2 : 1; }
 
-static Range deal(Worker *w, const Projection *projection) {
-    return team_deal(w->member, projection->n_tiles / tiles_per_item(projection));
-}
+static int n_items(const Projection *projection) { return projection->n_tiles / tiles_per_item(projection); }
 
 // The weights that this thread will likely read after tile `index`: at the end of its share, the next
 // stage's.
 static Ahead weights_after(const Worker *w, const Projection *projection, int index, Range share) {
     if (++index == share.to * tiles_per_item(projection) || index == projection->n_tiles) {
         projection = projection->next;
-        index = team_share(w->member, projection->n_tiles / tiles_per_item(projection)).from *
-                tiles_per_item(projection);
+        index = team_share(w->member, n_items(projection)).from * tiles_per_item(projection);
     }
     Tile tile = tile_at(projection, index);
     const Matrix *matrix = &projection->parts[tile.part].matrix;
@@ -90,7 +87,7 @@ static inline float *multiply_tile(Worker *w, float *sums, const Projection *pro
 
 // outputs[part] [in.count][rows] = that part times the input, or with `add`, += that.
 void project(Worker *w, float *const *outputs, const Projection *projection, Input in, bool add) {
-    Range share = deal(w, projection);
+    Range share = team_deal(w->member, n_items(projection));
     for (int i; (i = team_take(w->member)) >= 0;) {
         Tile tile = tile_at(projection, i);
         const float *sums =
@@ -107,7 +104,7 @@ Input gated_projection(Worker *w, const Layer *layer, Input in) {
     Input hidden = w->session->activations.hidden;
     hidden.count = in.count;
     Form form = w->session->forms[layer->parts[PH_DOWN].matrix.type];
-    Range share = deal(w, both);
+    Range share = team_deal(w->member, n_items(both));
     for (int i; (i = team_take(w->member)) >= 0;) {
         const float *halves[2];
         Tile tile = tile_at(both, 2 * i);

@@ -45,9 +45,13 @@ def output(*command: object) -> str:
     return (result.stdout + result.stderr).decode(errors="replace")
 
 
+def weight_files(model: Path) -> list[Path]:
+    return list(model.glob("*.safetensors")) if model.is_dir() else [model]
+
+
 def read_afresh(model: Path) -> None:
     """A file that was just written lies in small pages. This has it cached as a first run after booting would."""
-    for path in model.glob("*.safetensors") if model.is_dir() else [model]:
+    for path in weight_files(model):
         with path.open() as file:
             os.fsync(file)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -158,7 +162,7 @@ class Race:
             timers["ik_llama.cpp"] = partial(per_second, 1, self.args.ik / "llama-cli", *theirs, "--log-disable")
         if self.args.llama_completion:
             timers["llama.cpp"] = partial(per_second, 1, self.args.llama_completion, *theirs, "-no-cnv")
-        size = sum(path.stat().st_size for path in (model.glob("*.safetensors") if model.is_dir() else [model]))
+        size = sum(path.stat().st_size for path in weight_files(model))
         extra = number(r"peak (\d+)", output("time", "-f", "peak %M", *ours)) / 1024 - size / 2**20
         note = f"peak memory: the file {extra:+.0f} MiB"
         self.report(model.stem, "starts a second", partial(per_second, 1, *ours), timers, lambda: note)

@@ -78,7 +78,7 @@ static bool run_all(Bench *b, int prompt, int generate) {
         (generate && !measure(&decode, b, b->batch, generate, 1)))
         return false;
 
-    ph_ceilings ceilings = b->ceilings = ph_measure_ceilings(job->session);
+    b->ceilings = ph_measure_ceilings(job->session);
     b->cache_ops = ph_measure_cache_ops(job->session);
     double prefill_share = least_time(b, 1, o->depth, prompt) / prefill;
     double decode_share = generate * least_time(b, b->batch, o->depth + (generate - 1) / 2.0, 1) / decode;
@@ -91,9 +91,9 @@ static bool run_all(Bench *b, int prompt, int generate) {
             print_json_field(stdout, "prefill_share", prefill_share);
         print_json_field(stdout, "decode_tok_s", (double)b->batch * generate / decode),
             print_json_field(stdout, "decode_share", decode_share);
-        print_json_field(stdout, "ceiling_bytes_s", ceilings.bytes_per_second),
-            print_json_field(stdout, "ceiling_weight_ops_s", ceilings.weight_ops);
-        print_json_field(stdout, "ceiling_float_ops_s", ceilings.float_ops),
+        print_json_field(stdout, "ceiling_bytes_s", b->ceilings.bytes_per_second),
+            print_json_field(stdout, "ceiling_weight_ops_s", b->ceilings.weight_ops);
+        print_json_field(stdout, "ceiling_float_ops_s", b->ceilings.float_ops),
             print_json_field(stdout, "ceiling_cache_ops_s", b->cache_ops);
         return puts("}"), true;
     }
@@ -105,7 +105,7 @@ static bool run_all(Bench *b, int prompt, int generate) {
                (double)b->batch * generate / decode, 100 * decode_share);
     printf(
         "ceilings (%s, %d threads): %.1f GB/s, %.0f Gop/s in the weights' type, %.0f Gop/s in the cache's\n",
-        session->isa, session->threads, ceilings.bytes_per_second / 1e9, ceilings.weight_ops / 1e9,
+        session->isa, session->threads, b->ceilings.bytes_per_second / 1e9, b->ceilings.weight_ops / 1e9,
         b->cache_ops / 1e9);
     return true;
 }
